@@ -1,0 +1,59 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings as hypothesis_settings
+
+from torchext import settings
+
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis_settings.load_profile("seeded")
+
+# These choose the tools under test. Every other setting of the developer's is kept from the tests.
+_KEPT = (settings.CLANG, settings.HIP_LIBRARY)
+
+
+def pytest_configure():
+    for name in (*settings.VARIABLES, "PYTORCH_ROCM_ARCH"):
+        if name not in _KEPT:
+            os.environ.pop(name, None)
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+
+def _lacking(item):
+    if item.get_closest_marker("clang"):
+        from torchext.compiler.toolchain import find_toolchain
+
+        if find_toolchain() is None:
+            return "clang and clang-offload-bundler"
+    if item.get_closest_marker("rocm_libs") and not os.environ.get("TORCHEXT_TEST_ROCM"):
+        return "ROCm's HIP and comgr under $TORCHEXT_TEST_ROCM"
+    return None
+
+
+def pytest_runtest_setup(item):
+    if tool := _lacking(item):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {tool}")
+    if item.get_closest_marker("hip_device") and not Path("/dev/kfd").exists():
+        pytest.skip("needs an AMD GPU")
+
+
+def _point_caches_at(directory, monkeypatch):
+    monkeypatch.setenv(settings.CACHE_DIR, str(directory / "torchext"))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(directory / "triton"))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(directory / "inductor"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _caches_of_shared_fixtures(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        _point_caches_at(tmp_path_factory.mktemp("caches"), monkeypatch)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _empty_caches(tmp_path_factory, monkeypatch):
+    """Each test, with the processes that it starts, has empty caches of its own."""
+    _point_caches_at(tmp_path_factory.mktemp("caches"), monkeypatch)

@@ -1,0 +1,1 @@
+"""Recipe -> LLVM IR -> code object -> fat kernel."""

@@ -1,0 +1,79 @@
+"""Patches of torch and Triton: checked, applied together or not at all, and undoable."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from types import TracebackType
+from typing import Any
+
+from torchext.errors import UnsupportedError
+
+_ABSENT = object()
+
+
+class MissingHookPoint(UnsupportedError):
+    """This torch or Triton lacks something that a patch needs."""
+
+
+def require(owner: Any, name: str, parameters: Iterable[str] = ()) -> Any:
+    """`owner.name`, once it is known to exist and to take `parameters`."""
+    label = f"{getattr(owner, '__name__', type(owner).__name__)}.{name}"
+    hint = "use a torch and Triton release that this torchext supports"
+    found = getattr(owner, name, _ABSENT)
+    if found is _ABSENT:
+        raise MissingHookPoint(f"{label} does not exist in this release", hint=hint)
+    if lacking := [p for p in parameters if p not in inspect.signature(found).parameters]:  # type: ignore[arg-type]
+        raise MissingHookPoint(f"{label} does not take {', '.join(lacking)} in this release", hint=hint)
+    return found
+
+
+class Patches:
+    """A group of patches. As a context manager it undoes them on exit; `keep()` hands them on.
+
+    with Patches() as patches:
+        patches.wrap(module, "f", lambda original: ..., needs=["x"])
+        patches.set(module, "LIMIT", 0)
+        return patches.keep()  # an error above leaves nothing patched
+    """
+
+    def __init__(self) -> None:
+        self._undo = ExitStack()
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        """Replace an attribute that must already exist."""
+        current = require(owner, name)
+        # A class keeps descriptors such as staticmethod in its namespace, and may only inherit the name.
+        before = vars(owner).get(name, _ABSENT) if isinstance(owner, type) else current
+        setattr(owner, name, value)
+        self._undo.callback(_restore, owner, name, before)
+
+    def wrap(self, owner: Any, name: str, make: Callable[[Any], Any], needs: Iterable[str] = ()) -> None:
+        """Replace a function that takes the parameters `needs` with `make(original)`."""
+        self.set(owner, name, make(require(owner, name, needs)))
+
+    def on_undo(self, callback: Callable[[], object]) -> None:
+        self._undo.callback(callback)
+
+    def keep(self) -> "Patches":
+        """Move the patches to a new group, which the caller undoes later."""
+        kept = Patches()
+        kept._undo = self._undo.pop_all()
+        return kept
+
+    def undo(self) -> None:
+        self._undo.close()
+
+    def __enter__(self) -> "Patches":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.undo()
+
+
+def _restore(owner: Any, name: str, before: Any) -> None:
+    if before is _ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, before)

@@ -1,0 +1,1 @@
+"""Serving, loading and launching kernels on a node."""

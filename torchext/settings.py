@@ -1,0 +1,75 @@
+"""The TORCHEXT_* variables. Each is read when it is needed, and an empty one counts as unset."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from torchext.errors import UsageError
+
+ARCHS = "TORCHEXT_ARCHS"
+CACHE_DIR = "TORCHEXT_CACHE_DIR"
+CLANG = "TORCHEXT_CLANG"
+CODEGEN = "TORCHEXT_CODEGEN"
+ENABLE = "TORCHEXT_ENABLE"
+HIP_LIBRARY = "TORCHEXT_HIP_LIBRARY"
+PACKS = "TORCHEXT_PACKS"
+STRICT = "TORCHEXT_STRICT"
+VARIABLES = (ARCHS, CACHE_DIR, CLANG, CODEGEN, ENABLE, HIP_LIBRARY, PACKS, STRICT)
+
+CODEGENS = ("auto", "clang", "triton")
+
+
+def text(variable: str) -> str | None:
+    return os.environ.get(variable, "").strip() or None
+
+
+def flag(variable: str) -> bool:
+    value = (text(variable) or "0").lower()
+    if value in ("1", "true", "yes", "on"):
+        return True
+    if value in ("0", "false", "no", "off"):
+        return False
+    raise UsageError(f"{variable} is {value!r}, which is neither on nor off", hint="set it to 1 or 0")
+
+
+def cache_dir() -> Path:
+    if chosen := text(CACHE_DIR):
+        return Path(os.path.expanduser(chosen)).absolute()
+    from platformdirs import user_cache_path
+
+    return user_cache_path("torchext")
+
+
+def packs() -> list[str]:
+    """Paths and URLs, separated by commas. Paths may be separated by colons too, as in PATH."""
+    found: list[str] = []
+    for item in (text(PACKS) or "").split(","):
+        url = re.search(r"[A-Za-z][A-Za-z0-9+.-]*://.*", item)
+        paths = item[: url.start()] if url else item
+        found += [os.path.expanduser(path.strip()) for path in paths.split(":") if path.strip()]
+        found += [url[0].strip()] if url else []
+    return found
+
+
+def join_packs(packs: Iterable[str | os.PathLike[str]]) -> str:
+    """The value of TORCHEXT_PACKS that names `packs` from any working directory."""
+    items = []
+    for pack in map(os.fspath, packs):
+        is_url = "://" in pack
+        item = pack if is_url else os.path.abspath(os.path.expanduser(pack))
+        if "," in item or (":" in item and not is_url):
+            raise UsageError(
+                f"{'a URL' if is_url else item} cannot be passed on in {PACKS}",
+                evidence=["commas and colons separate the entries of that variable"],
+                hint="write the comma as %2C" if is_url else "rename it, or give a link to it",
+            )
+        items.append(item)
+    return ",".join(items)
+
+
+def codegen(chosen: str | None = None) -> str:
+    name = (chosen or text(CODEGEN) or "auto").strip().lower()
+    if name not in CODEGENS:
+        raise UsageError(f"unknown code generator {name!r}", hint=f"choose one of {', '.join(CODEGENS)}")
+    return name

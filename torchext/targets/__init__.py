@@ -1,0 +1,24 @@
+"""Names of AMD processors and GPUs. Pure: no torch, no Triton."""
+
+from torchext.targets.builds import Builds
+from torchext.targets.fleet import Archs, choose_fleet, named_fleet, parse_archs, targets_of
+from torchext.targets.processors import TARGETS, Target, TargetId
+from torchext.targets.profile_file import read_profile, write_profile
+from torchext.targets.profiles import PROFILES, Profile, profile_of_device
+
+__all__ = [
+    "PROFILES",
+    "TARGETS",
+    "Archs",
+    "Builds",
+    "Profile",
+    "Target",
+    "TargetId",
+    "choose_fleet",
+    "named_fleet",
+    "parse_archs",
+    "profile_of_device",
+    "read_profile",
+    "targets_of",
+    "write_profile",
+]
