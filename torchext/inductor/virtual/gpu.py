@@ -1,0 +1,51 @@
+"""Installs the virtual GPU's patch groups in order, and checks that each took effect."""
+
+import importlib
+import importlib.util
+from typing import Any
+
+from torchext.errors import UnsupportedError
+from torchext.inductor.virtual import native
+from torchext.inductor.virtual.properties import DeviceProperties, was_read
+from torchext.patching import Patches
+from torchext.targets import Profile
+
+# Each has install(patches) and check(profile). The first three come before Dynamo and Inductor are
+# imported, since those read torch.version.hip and bind torch.cuda's functions when they load.
+_GROUPS = ("device", "hooks", "operators", "attention", "driver", "launches")
+
+profile_was_read = was_read
+
+
+def _group(name: str) -> Any:
+    return importlib.import_module(f"{__package__}.{name}")
+
+
+def install() -> None:
+    """Everything that is the same for all profiles. This process must not have imported torch."""
+    if importlib.util.find_spec("triton") is None:
+        raise UnsupportedError(
+            "Triton is not installed", hint="pip install triton; ROCm's builds of torch bring their own"
+        )
+    native.library()
+    with Patches() as patches:
+        for name in _GROUPS:
+            _group(name).install(patches)
+        patches.keep()
+    _warm_up()
+
+
+def _warm_up() -> None:
+    """Import and hash once what every worker would otherwise import and hash for itself."""
+    from torch._inductor import codecache, compile_fx  # noqa: F401
+    from torch._inductor.runtime.triton_compat import triton_key
+
+    codecache.torch_key()
+    triton_key()
+
+
+def activate(profile: Profile) -> None:
+    """Become a GPU of `profile`, which must be the current worker's."""
+    native.set_device(DeviceProperties.of(profile))
+    for name in _GROUPS:
+        _group(name).check(profile)
