@@ -1,0 +1,97 @@
+"""torchext pack merge|thin|push|pull"""
+
+import argparse
+import os
+from dataclasses import replace
+
+from torchext.cli.display import show_progress
+from torchext.cli.result import Result, size
+from torchext.errors import UsageError
+from torchext.progress import Progress
+from torchext.store import Pack
+from torchext.store.entry import KERNELS
+from torchext.store.remote import copy_pack
+from torchext.store.sources import Source
+from torchext.store.writing import merge_packs, thin_pack
+from torchext.targets import parse_archs, targets_of
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
+
+    def action(name: str, summary: str) -> argparse.ArgumentParser:
+        return actions.add_parser(name, help=summary, description=summary)
+
+    merge = action("merge", "join packs, such as a build's shards; the later one wins where two overlap")
+    merge.add_argument("packs", nargs="+", metavar="PACK")
+    merge.add_argument("-o", "--output", required=True, metavar="PACK", help="replaced if it exists")
+
+    thin = action("thin", "keep only some targets of a pack")
+    thin.add_argument("pack", metavar="PACK")
+    thin.add_argument("--arch", required=True, action="extend", nargs="+", help="such as mi300x,gfx950")
+    thin.add_argument("-o", "--output", required=True, metavar="PACK", help="replaced if it exists")
+
+    push = action("push", "check a pack and upload it")
+    push.add_argument("pack", metavar="PACK")
+    push.add_argument("url", metavar="URL", help="one that ends in / gets the pack's file name")
+
+    pull = action("pull", "download a pack and check it")
+    pull.add_argument("url", metavar="URL", help="add #sha256=DIGEST to accept only that pack")
+    pull.add_argument("-o", "--output", metavar="PACK", help="default: the URL's file name")
+
+
+def run(args: argparse.Namespace) -> Result:
+    action = {"merge": _merge, "thin": _thin, "push": _push, "pull": _pull}[args.action]
+    with show_progress() as progress:
+        return action(args, progress)
+
+
+def _merge(args: argparse.Namespace, progress: Progress) -> Result:
+    merge_packs(list(map(_local, args.packs)), _local(args.output), progress)
+    return _report(Pack(_local(args.output)))
+
+
+def _thin(args: argparse.Namespace, progress: Progress) -> Result:
+    thin_pack(_local(args.pack), targets_of(parse_archs(args.arch)), _local(args.output), progress)
+    return _report(Pack(_local(args.output)))
+
+
+def _push(args: argparse.Namespace, progress: Progress) -> Result:
+    source = Source(_local(args.pack))
+    destination = _inside(Source.parse(args.url), source.location)
+    return _report(copy_pack(source, destination, progress), destination.name)
+
+
+def _pull(args: argparse.Namespace, progress: Progress) -> Result:
+    source = Source.parse(args.url)
+    destination = _inside(Source(_local(args.output or ".")), source.name)
+    return _report(copy_pack(source, destination, progress), destination.name)
+
+
+def _local(name: str) -> str:
+    source = Source.parse(name)
+    if source.is_remote:
+        raise UsageError(f"{source.name} is not a file", hint="`torchext pack pull` and `push` move packs")
+    if source.sha256:
+        source.check_pin(Pack(source.location))
+    return source.location
+
+
+def _inside(destination: Source, origin: str) -> Source:
+    """A destination that is a directory gets the origin's file name."""
+    place = destination.location
+    if not place.endswith("/") and (destination.is_remote or not os.path.isdir(os.path.expanduser(place))):
+        return destination
+    name = os.path.basename(origin.removesuffix("?***"))
+    if name in ("", ".", "..") or "***" in name:
+        raise UsageError(f"{origin} does not end in a file's name", hint="name the pack with -o")
+    return replace(destination, location=f"{place.rstrip('/')}/{name}")
+
+
+def _report(pack: Pack, name: str | None = None) -> Result:
+    name, manifest, digest = name or pack.name, pack.manifest, pack.sha256()
+    kernels, targets = manifest.entries.get(KERNELS, 0), ", ".join(manifest.targets) or "no target"
+    return Result(
+        {"pack": name, "bytes": pack.size, "sha256": digest, "manifest": manifest.to_json()},
+        [f"{name}: {kernels} kernels for {targets}, {size(pack.size)}", f"sha256={digest}"],
+    )

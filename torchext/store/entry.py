@@ -1,0 +1,86 @@
+"""What every tier agrees on: kinds, keys, checksums and counters."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import re
+
+KERNELS = "kernels"
+RECIPES = "recipes"
+MAX_ENTRY_BYTES = 256 << 20
+
+_KIND = re.compile(r"kernels|recipes|helpers|(?:graphs|tuning)/[a-z0-9][a-z0-9_-]{0,31}")
+_KEY = re.compile(r"[0-9a-f]{64}")
+_SUFFIXES = {KERNELS: ".hipfb", RECIPES: ".json"}
+
+
+@functools.lru_cache(maxsize=256)
+def is_kind(text: str) -> bool:
+    return _KIND.fullmatch(text) is not None
+
+
+def is_key(text: str) -> bool:
+    return _KEY.fullmatch(text) is not None
+
+
+def check_kind(kind: str) -> None:
+    if not is_kind(kind):
+        raise ValueError(f"not a kind of entry: {kind!r}")
+
+
+def check_name(kind: str, key: str) -> None:
+    """Kinds and keys become paths, so nothing else may pass for one."""
+    check_kind(kind)
+    if not is_key(key):
+        raise ValueError(f"a key is 64 lower-case hex digits, not {key!r}")
+
+
+def suffix(kind: str) -> str:
+    return _SUFFIXES.get(kind, ".bin")
+
+
+def target_of(kind: str) -> str | None:
+    """The target that a graph or tuning kind belongs to."""
+    return kind.partition("/")[2] or None
+
+
+def checksum(kind: str, key: str, data: bytes) -> bytes:
+    """Covers the name too, so that a sound entry under another's name is damage."""
+    digest = hashlib.sha256(f"{kind}\0{key}\0".encode())
+    digest.update(data)
+    return digest.digest()
+
+
+class Faults:
+    """What went wrong in one tier, as this process saw it.
+
+    Only atomic set and list operations are used: a mutex could be inherited locked through fork.
+    """
+
+    def __init__(self) -> None:
+        self._seen: list[str] = []
+        self._damaged: set[tuple[str, str]] = set()
+
+    def note(self, fault: str) -> None:
+        self._seen.append(fault)
+
+    def note_damage(self, kind: str, key: str) -> None:
+        self._damaged.add((kind, key))
+
+    def was_damaged(self, kind: str, key: str) -> bool:
+        return (kind, key) in self._damaged
+
+    @property
+    def damaged(self) -> int:
+        """Entries that were present and could not be served."""
+        return len(self._damaged)
+
+    @property
+    def failed_writes(self) -> int:
+        return self._seen.count("write")
+
+    @property
+    def failed_locks(self) -> int:
+        """Locks that did not work, stalled or were not won in time."""
+        return self._seen.count("lock")

@@ -1,0 +1,162 @@
+"""A pack's manifest: what it was built with, what it was asked for, and what it holds."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any, TypeVar
+
+from torchext.errors import PackError
+from torchext.store import entry
+from torchext.targets import Builds, Profile
+
+FORMAT = 1
+MAX_MANIFEST_BYTES = 4 << 20
+MAX_ENTRIES = 1_000_000
+MAX_EXPANDED_BYTES = 256 << 30
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True, order=True)
+class Request:
+    """A profile that a build was asked for."""
+
+    name: str
+    target: str
+    identity: str
+    shards: tuple[tuple[int, int], ...] = ()  # each (I, N) that is here, of a build that is not whole yet
+
+    @classmethod
+    def of(cls, profile: Profile, shard: tuple[int, int] | None = None) -> Request:
+        return cls(profile.name, profile.target, profile.identity, _unfinished([shard] if shard else []))
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a build says about its pack. The rest of a manifest is counted from the entries."""
+
+    builds: Builds
+    requests: tuple[Request, ...] = ()
+    lacking: frozenset[tuple[str, str]] = frozenset()  # (key, target) that was wanted and left out
+
+    def joined(self, other: Origin, ours: str, theirs: str) -> Origin:
+        if differences := self.builds.differences(other.builds):
+            raise PackError(
+                f"{ours} and {theirs} are for different builds, and one pack serves one",
+                evidence=[f"{what}: {one} and {another}" for what, one, another in differences],
+                hint="keep a pack for each, and name both in TORCHEXT_PACKS; or remove the older pack",
+            )
+        known = {name: value for name, value in other.builds.to_json().items() if value}
+        requests = distinct([*self.requests, *other.requests])
+        return Origin(replace(self.builds, **known), requests, self.lacking | other.lacking)
+
+    def only(self, targets: frozenset[str]) -> Origin:
+        requests = tuple(request for request in self.requests if request.target in targets)
+        return Origin(self.builds, requests, frozenset(gap for gap in self.lacking if gap[1] in targets))
+
+
+@dataclass(frozen=True)
+class Manifest:
+    origin: Origin
+    entries: Mapping[str, int] = field(default_factory=dict)  # by kind, in the order of the index
+    slices: Mapping[str, int] = field(default_factory=dict)  # by target
+    producers: Mapping[str, int] = field(default_factory=dict)  # slices, by code generator
+    expanded_bytes: int = 0
+    index_sha256: str = ""
+
+    @property
+    def builds(self) -> Builds:
+        return self.origin.builds
+
+    @property
+    def profiles(self) -> tuple[str, ...]:
+        return tuple(request.name for request in self.origin.requests)
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return tuple(sorted({*self.slices, *(request.target for request in self.origin.requests)}))
+
+    @property
+    def count(self) -> int:
+        return sum(self.entries.values())
+
+    def excess(self) -> str | None:
+        """The limit that this pack exceeds, if any."""
+        if self.count > MAX_ENTRIES:
+            return f"it has {self.count:,} entries, and the limit is {MAX_ENTRIES:,}"
+        if self.expanded_bytes > MAX_EXPANDED_BYTES:
+            return f"it expands to {self.expanded_bytes:,} bytes, and the limit is {MAX_EXPANDED_BYTES:,}"
+        return None
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "builds": self.builds.to_json(),
+            "profiles": [asdict(request) for request in self.origin.requests],
+            "lacking": sorted(self.origin.lacking),
+            **{each.name: getattr(self, each.name) for each in fields(self) if each.name != "origin"},
+        }
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(self.to_json(), indent=1, sort_keys=True).encode() + b"\n"
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Manifest:
+        """Raises ValueError for anything but a manifest. Fields that a later release adds are ignored."""
+        try:
+            document = json.loads(data)
+            if document["format"] != FORMAT:
+                raise ValueError("it names another format than the archive does")
+            origin = Origin(
+                Builds.from_json(document["builds"]),
+                tuple(map(_request, document["profiles"])),
+                frozenset((_typed(key, str), _typed(target, str)) for key, target in document["lacking"]),
+            )
+            manifest = cls(
+                origin,
+                entries=_counts(document["entries"]),
+                slices=_counts(document["slices"]),
+                producers=_counts(document["producers"]),
+                expanded_bytes=_typed(document["expanded_bytes"], int),
+                index_sha256=_typed(document["index_sha256"], str),
+            )
+        except KeyError as error:
+            raise ValueError(f"it lacks {error}") from None
+        except (TypeError, AttributeError, RecursionError) as error:
+            raise ValueError(str(error)) from None
+        for kind in manifest.entries:
+            entry.check_kind(kind)
+        return manifest
+
+
+def distinct(requests: Iterable[Request]) -> tuple[Request, ...]:
+    """One request for each profile, with the shards of all."""
+    found: dict[str, Request] = {}
+    for request in sorted(requests):
+        first = found.get(request.identity, request)
+        found[request.identity] = replace(first, shards=tuple({*first.shards, *request.shards}))
+    return tuple(replace(request, shards=_unfinished(request.shards)) for request in found.values())
+
+
+def _unfinished(shards: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
+    present = sorted(shards)
+    totals = [total for _, total in present]
+    return tuple((index, total) for index, total in present if totals.count(total) < total)
+
+
+def _typed(value: object, kind: type[_T]) -> _T:
+    if not isinstance(value, kind) or (isinstance(value, int) and value < 0):
+        raise ValueError(f"{value!r:.60} is out of place")
+    return value
+
+
+def _counts(document: Mapping[str, object]) -> dict[str, int]:
+    return {name: _typed(document[name], int) for name in sorted(document.keys())}
+
+
+def _request(document: Mapping[str, Any]) -> Request:
+    name, target, identity = (_typed(document[each], str) for each in ("name", "target", "identity"))
+    shards = tuple((_typed(index, int), _typed(total, int)) for index, total in document["shards"])
+    return Request(name, target, identity, shards)

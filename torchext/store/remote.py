@@ -1,0 +1,195 @@
+"""Remote packs: fetched once for all who share a cache, checked whole, and kept in that cache.
+
+<cache>/v1/remotes/<digest>.pack    named by its pin, or by a hash of its URL
+<cache>/v1/remotes/<hash>.json      when the remote was last asked, and what it said
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import shutil
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from torchext.errors import PackError, TorchextError, UsageError
+from torchext.progress import Progress
+from torchext.store import files, transfer
+from torchext.store.cache import Cache
+from torchext.store.directory import REMOTES, Directory, note_use
+from torchext.store.locks import Patience
+from torchext.store.pack import Pack
+from torchext.store.sources import Source
+from torchext.store.writing import writing
+
+NODE_PATIENCE = Patience(silent=30.0, total=300.0)
+COMMAND_PATIENCE = Patience(silent=120.0, total=6 * 3600.0)
+FRESH_SECONDS = 60.0  # an answer, good or bad, stands this long, so that a node's ranks ask once
+
+_log = logging.getLogger("torchext")
+
+
+class _Copy(Pack):
+    def _note_damage(self, kind: str, key: str) -> None:
+        super()._note_damage(kind, key)
+        files.discard(self.path)  # the next process fetches it again
+
+
+@dataclass(frozen=True)
+class _Answer:
+    asked: float = 0.0
+    version: str | None = None
+    error: str | None = None
+
+    @property
+    def is_fresh(self) -> bool:
+        return abs(time.time() - self.asked) < FRESH_SECONDS
+
+
+class _Mirror:
+    """One remote pack's files in a cache."""
+
+    def __init__(self, source: Source, cache: Cache) -> None:
+        self.source, self.cache = source, cache
+        self.key = hashlib.sha256(os.fsencode(f"{source.location}#{source.sha256}")).hexdigest()
+        self._pack_name = f"{source.sha256 or self.key}.pack"
+
+    def copy(self) -> Pack | None:
+        for directory in self.cache.directories():
+            with contextlib.suppress(PackError, OSError):
+                pack = _Copy(directory.root / REMOTES / self._pack_name, self.source.name)
+                note_use(pack.path, pack.path.stat())
+                return pack
+        return None
+
+    def answer(self) -> _Answer:
+        answers = [_Answer()]
+        for directory in self.cache.directories():
+            with contextlib.suppress(OSError, ValueError, TypeError):
+                fd, _ = files.open_for_reading(directory.root / REMOTES / f"{self.key}.json")
+                with open(fd, "rb") as file:
+                    answer = _Answer(**json.loads(file.read(1 << 16)))
+                answers.append(_Answer(float(answer.asked), answer.version, answer.error))
+        return max(answers, key=lambda answer: answer.asked)
+
+    def settled(self) -> Pack | None:
+        """The pack, if there is no need to ask the remote. Raises a failure that is still fresh."""
+        copy, answer = self.copy(), self.answer()
+        if copy and (self.source.sha256 or answer.is_fresh):
+            return copy
+        if answer.is_fresh and answer.error:
+            raise PackError(str(answer.error), hint=f"it is asked again after {FRESH_SECONDS:g} s")
+        return None
+
+    def refresh(self, patience: Patience) -> Pack:
+        copy = self.copy()
+        known = self.answer().version if copy else None
+        try:
+            fetched, version = self._download(known, patience)
+        except TorchextError as error:
+            self._remember(_Answer(time.time(), known, str(error)))
+            raise
+        self._remember(_Answer(time.time(), version))
+        pack = fetched or copy
+        assert pack
+        return pack
+
+    def _download(self, known: str | None, patience: Patience) -> tuple[Pack | None, str | None]:
+        causes = []
+        for directory in self.cache.destinations():
+            try:
+                return self._download_to(directory, known, patience)
+            except OSError as error:
+                causes.append(f"{directory.path}: {error.strerror}")
+        raise PackError(f"there is nowhere to keep {self.source.name}", evidence=causes)
+
+    def _download_to(
+        self, directory: Directory, known: str | None, patience: Patience
+    ) -> tuple[Pack | None, str | None]:
+        path = directory.make(directory.root / REMOTES) / self._pack_name
+        pack, version = _receive(self.source, path, known, patience)
+        if pack is None:
+            return None, version
+        for other in self.cache.directories():
+            if other is not directory:
+                files.discard(other.root / REMOTES / self._pack_name)
+        self.cache.note_written(directory, pack.size)
+        return _Copy(path, self.source.name), version
+
+    def _remember(self, answer: _Answer) -> None:
+        for directory in self.cache.destinations():
+            with contextlib.suppress(OSError):
+                with files.replacing(directory.make(directory.root / REMOTES) / f"{self.key}.json") as file:
+                    file.write(json.dumps(asdict(answer)).encode())
+                return
+
+
+def fetch(source: Source, cache: Cache) -> Pack:
+    """The pack for a node. While the remote fails, a copy fetched earlier serves."""
+    mirror = _Mirror(source, cache)
+    if pack := mirror.settled():
+        return pack
+    with cache.lock(f"remote {source.sha256 or mirror.key}"):
+        try:
+            return mirror.settled() or mirror.refresh(NODE_PATIENCE)
+        except TorchextError as error:
+            if (pack := mirror.copy()) is None:
+                raise
+            _log.warning("torchext: using the copy that was fetched earlier: %s", error)
+            return pack
+
+
+def fetch_current(source: Source, cache: Cache) -> Pack:
+    """The pack for a command, which must report on what the remote holds now."""
+    mirror = _Mirror(source, cache)
+    with cache.lock(f"remote {source.sha256 or mirror.key}"):
+        return mirror.refresh(COMMAND_PATIENCE)
+
+
+def copy_pack(source: Source, destination: Source, progress: Progress | None = None) -> Pack:
+    """Push or pull, checking the whole pack. Returns the local one."""
+    if source.is_remote and destination.is_remote:
+        raise UsageError("a pack is not copied from one URL to another", hint="pull it, then push it")
+    if destination.is_remote:
+        pack = _checked(Path(source.location), source)
+        destination.check_pin(pack)
+        transfer.upload(pack.path, destination, COMMAND_PATIENCE, progress)
+        return pack
+    with writing(destination.location) as path:
+        _receive(source, path, None, COMMAND_PATIENCE, progress)
+        return Pack(path)
+
+
+def _receive(
+    source: Source, path: Path, known: str | None, patience: Patience, progress: Progress | None = None
+) -> tuple[Pack | None, str | None]:
+    """Replace `path` with a checked copy of `source`, unless that still has the `known` version."""
+    temporary = files.temporary_beside(path)
+    try:
+        temporary.touch()
+        if source.is_remote:
+            fetched, version = transfer.download(source, temporary, known, patience, progress)
+        else:
+            fetched, version = True, None
+            shutil.copyfile(Pack(source.location).path, temporary)
+        if not fetched:
+            return None, version
+        pack = _checked(temporary, source)
+        with open(temporary, "rb") as file:
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+        return pack, version
+    finally:
+        files.discard(temporary)
+
+
+def _checked(path: Path, source: Source) -> Pack:
+    pack = Pack(path, source.name)
+    source.check_pin(pack)
+    for _ in pack.scan():
+        pass
+    return pack

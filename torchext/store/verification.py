@@ -1,0 +1,117 @@
+"""Is a pack intact and complete? Nothing from the pack is run, and one entry is held at a time.
+
+A kernel that a target never runs is not lacking there, so the kernels alone cannot tell. Complete
+means that a build was asked for each profile, that all its shards are here, that it left nothing
+out, and that the pack holds what that build counted.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torchext.bundle import Bundle, check_code_object
+from torchext.errors import TorchextError
+from torchext.progress import Progress
+from torchext.store import entry
+from torchext.store.manifest import Manifest
+from torchext.store.pack import Pack
+from torchext.store.writing import bundle_of, processor
+from torchext.targets import TARGETS, Profile
+
+_NAMED = 20  # a longer list of faults tells no more
+
+
+@dataclass(frozen=True)
+class Verdict:
+    name: str
+    sha256: str
+    manifest: Manifest
+    profiles: tuple[str, ...]  # those that were checked
+    problems: list[str]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "pack": self.name,
+            "sha256": self.sha256,
+            "ok": self.ok,
+            "profiles": list(self.profiles),
+            "problems": self.problems,
+            "manifest": self.manifest.to_json(),
+        }
+
+    def lines(self) -> list[str]:
+        manifest = self.manifest
+        kernels = manifest.entries.get(entry.KERNELS, 0)
+        complete = f"complete for {', '.join(self.profiles) or 'what was asked'}"
+        return [
+            f"{self.name}: intact, {'and ' + complete if self.ok else 'but it fails the check'}",
+            *(
+                f"  {target}: {manifest.slices.get(target, 0)} of {kernels} kernels"
+                for target in manifest.targets
+            ),
+            *(f"  problem: {problem}" for problem in self.problems),
+        ]
+
+
+def verify_pack(pack: Pack, profiles: Iterable[Profile] = (), progress: Progress | None = None) -> Verdict:
+    """Check for `profiles`, or for all that the pack was built for. Damage raises PackError."""
+    wanted, manifest = tuple(profiles), pack.manifest
+    slices, faults, count = collections.Counter[str](), [], 0
+    for done, (member, data) in enumerate(pack.scan(), 1):
+        if member.kind == entry.KERNELS:
+            bundle = bundle_of(member, data)
+            slices.update(processor(each.target) for each in bundle.slices)
+            for fault in _unsound_slices(bundle):
+                count += 1
+                faults += [fault] if count <= _NAMED else []
+        if progress:
+            progress.update("entries", done, manifest.count)
+    if dict(slices) != dict(manifest.slices):
+        raise pack.refusal("its kernels have other slices than its manifest counts")
+    if count > _NAMED:
+        faults.append(f"and {count - _NAMED} more slices")
+    names = tuple(profile.name for profile in wanted) or manifest.profiles
+    return Verdict(pack.name, pack.sha256(), manifest, names, [*faults, *_gaps(pack, wanted)])
+
+
+def _unsound_slices(bundle: Bundle) -> Iterator[str]:
+    for each in bundle.slices:
+        if processor(each.target) in TARGETS:  # a later release may know more
+            try:
+                check_code_object(each.code, each.launch, each.target, bundle.signature)
+            except TorchextError as error:
+                yield "; ".join([f"{bundle.name} for {each.target}: {error.message}", *error.evidence])
+
+
+def _gaps(pack: Pack, wanted: tuple[Profile, ...]) -> Iterator[str]:
+    origin = pack.manifest.origin
+    requests = {request.identity: request for request in origin.requests}
+    for profile in wanted:
+        if profile.identity not in requests:
+            held = ", ".join(pack.manifest.profiles) or "no profile"
+            same_target = profile.target in pack.manifest.targets
+            why = f"; {profile.target} alone does not decide graphs and tuning" if same_target else ""
+            yield f"it was built for {held}, not for {profile.name} ({profile.target}){why}"
+        for what, ours, theirs in origin.builds.differences(profile.builds):
+            yield f"it was built with {what} {ours}, and {profile.name} has {theirs}"
+
+    identities = {profile.identity for profile in wanted} or set(requests)
+    for request in origin.requests:
+        if request.shards and request.identity in identities:
+            shards = ", ".join(f"{index}/{total}" for index, total in request.shards)
+            yield f"for {request.name} it has only shard {shards}; `torchext pack merge` adds the others"
+
+    targets = {profile.target for profile in wanted}
+    lacking = sorted(gap for gap in origin.lacking if not targets or gap[1] in targets)
+    for key, target in lacking[:_NAMED]:
+        data = pack.get(entry.KERNELS, key) if entry.is_key(key) else None
+        yield f"{Bundle.from_bytes(data).name if data else key} was left out for {target}"
+    if len(lacking) > _NAMED:
+        yield f"and {len(lacking) - _NAMED} more slices were left out"
