@@ -8,7 +8,7 @@ from torchext.errors import BundleError
 ALIGNMENT = 4096
 
 # The same on every build machine, so that equal kernels are equal files. HIP never reads this entry.
-HOST_ID = "host-x86_64-unknown-linux-gnu-"
+HOST_ID = "host-x86_64-unknown-linux-gnu"
 DEVICE_ID_PREFIX = "hipv4-amdgcn-amd-amdhsa--"
 
 _MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
@@ -17,6 +17,8 @@ _BYTES_THAT_HIP_SEARCHES = 4096
 
 
 def write_bundle(entries: Sequence[tuple[str, bytes]]) -> bytes:
+    # The bundler writes a dash after the host's triple. Given that dash, clang 19's repeats the whole ID.
+    entries = [(f"{name}-" if name == HOST_ID else name, content) for name, content in entries]
     table = [_MAGIC, struct.pack("<Q", len(entries))]
     end = sum(map(len, table)) + sum(_ENTRY.size + len(name.encode()) for name, _ in entries)
     if end > _BYTES_THAT_HIP_SEARCHES:
