@@ -1,0 +1,124 @@
+"""torchext verify: is a pack intact and complete, and would a node compile anything?"""
+
+import argparse
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from torchext.cli.result import Result, table
+from torchext.cli.source_options import add_source_options, source_options
+from torchext.errors import UsageError
+from torchext.targets import PROFILES, Builds, Profile, parse_archs
+
+if TYPE_CHECKING:
+    from torchext.inductor.verify import Start
+    from torchext.store import Pack
+
+_MISSES_SHOWN = 8  # for each profile; --json has them all
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("pack", metavar="PACK", help="a path or a URL")
+    parser.add_argument(
+        "source",
+        metavar="SOURCE",
+        nargs="?",
+        help="file.py:factory, module:factory or hf:NAME, to start from the pack; this runs the pack's code",
+    )
+    parser.add_argument(
+        "--arch", action="append", help="GPUs, targets or profile files (default: those of the pack)"
+    )
+    add_source_options(parser)
+
+
+def run(args: argparse.Namespace) -> Result:
+    from torchext.cli.display import show_progress
+    from torchext.compiler.identity import local_builds
+    from torchext.inductor.sources import SourceOptions, parse_source
+    from torchext.inductor.verify import start_from
+    from torchext.store import open_pack
+    from torchext.store.verification import verify_pack
+
+    options = source_options(args)
+    if args.source is None and options != SourceOptions():
+        raise UsageError("the flags that describe a model need a SOURCE", hint="torchext verify PACK SOURCE")
+    source = None if args.source is None else parse_source(args.source, options)
+    profiles = parse_archs(args.arch) if args.arch else ()
+    pack = open_pack(args.pack)
+    with show_progress() as progress:
+        verdict = verify_pack(pack, profiles, progress)
+        if source is None:
+            return Result(verdict.to_json(), verdict.lines(), int(not verdict.ok))
+        profiles = profiles or _profiles_of(pack)
+        starts = start_from(pack, source, profiles, progress)
+
+    builds = local_builds()
+    problems = list(_other_builds(builds, pack, profiles))
+    ok = verdict.ok and not problems and all(start.ok for start in starts)
+    document = {
+        **verdict.to_json(),
+        "ok": ok,
+        "problems": [*verdict.problems, *problems],
+        "source": source.label,
+        "gpu": "virtual",
+        "builds": builds.to_json(),
+        "starts": [start.to_json() for start in starts],
+    }
+    lines = [
+        *verdict.lines(),
+        *(f"  problem: {problem}" for problem in problems),
+        "",
+        *_counts(starts),
+        *(line for start in starts for line in _remarks(start)),
+        "",
+        f"{'passed' if ok else 'FAILED'}: {source.label} {_outcome(starts)}",
+        "The GPU was virtual.",
+        f"This holds for torch {builds.torch}, Triton {builds.triton} and {builds.python}.",
+    ]
+    return Result(document, lines, int(not ok))
+
+
+def _profiles_of(pack: "Pack") -> tuple[Profile, ...]:
+    known = {profile.identity: profile for profile in reversed(PROFILES.values())}
+    profiles = []
+    for request in pack.manifest.origin.requests:
+        if request.identity not in known:
+            raise UsageError(
+                f"{pack.name} was built for {request.name}, from a profile file",
+                hint="give that file with --arch",
+            )
+        named = PROFILES.get(request.name)
+        profiles.append(named if named and named.identity == request.identity else known[request.identity])
+    if not profiles:
+        raise UsageError(f"{pack.name} names no GPU", hint="name some with --arch")
+    return tuple(profiles)
+
+
+def _other_builds(here: Builds, pack: "Pack", profiles: tuple[Profile, ...]) -> Iterator[str]:
+    for what, ours, theirs in here.differences(pack.manifest.builds):
+        yield f"it was built with {what} {theirs}, and this machine has {ours}"
+    for profile in profiles:
+        for what, ours, theirs in here.differences(profile.builds):
+            yield f"{profile.name} has {what} {theirs}, and this machine {ours}: verify in the nodes' image"
+
+
+def _counts(starts: list["Start"]) -> list[str]:
+    rows = []
+    for start in starts:
+        seen = start.stats
+        counts = (seen.graph_hits, sum(seen.graph_misses.values()), seen.hits, sum(seen.misses.values()))
+        rows.append((start.profile.name, start.profile.target, *counts))
+    return table(("GPU", "target", "graphs hit", "missed", "kernels hit", "missed"), rows, left=2)
+
+
+def _remarks(start: "Start") -> Iterator[str]:
+    # A graph's miss is the cause of its kernels' misses.
+    misses = sorted(start.stats.details, key=lambda miss: miss.kind != "graph")
+    yield from (f"{start.profile.name}: missed {miss}" for miss in misses[:_MISSES_SHOWN])
+    if len(misses) > _MISSES_SHOWN:
+        yield f"{start.profile.name}: and {len(misses) - _MISSES_SHOWN} more misses"
+    yield from (f"{start.profile.name}: not checked: {note}" for note in start.notes)
+
+
+def _outcome(starts: list["Start"]) -> str:
+    missing = [start.profile.name for start in starts if not start.ok]
+    return f"would compile on {', '.join(missing)}" if missing else "starts without compiling"

@@ -1,0 +1,75 @@
+"""The fleet, with the sources that only torch knows: its lists of architectures and this node's GPUs."""
+
+import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from torchext.targets import TARGETS, Archs, Profile, choose_fleet, profile_of_device
+
+_PROPERTIES = {
+    "lds": "shared_memory_per_block",
+    "wave_size": "warp_size",
+    "registers": "regs_per_multiprocessor",
+    "threads_per_unit": "max_threads_per_multi_processor",
+    "threads_per_block": "max_threads_per_block",
+}
+
+
+def fleet(archs: Archs | None = None) -> tuple[Profile, ...]:
+    """The profiles to build for. Torch is imported only where it can add to the answer."""
+    inherited = [("Inductor's config.rocm.arch", _configured), ("torch's build", _compiled_in)]
+    return choose_fleet(archs, inherited=inherited, local=local_profiles())
+
+
+def is_rocm_node() -> bool:
+    """Whether torch drives AMD GPUs in this process."""
+    if "torch" not in sys.modules and not os.path.exists("/dev/kfd"):
+        return False
+    import torch
+
+    return bool(torch.version.hip) and bool(torch.cuda.is_available())
+
+
+def local_profiles() -> tuple[Profile, ...]:
+    """The profiles of those of this node's GPUs that torchext builds for."""
+    if not is_rocm_node():
+        return ()
+    import torch
+
+    profiles = dict.fromkeys(map(device_profile, range(torch.cuda.device_count())))
+    return tuple(profile for profile in profiles if profile.target in TARGETS)
+
+
+def device_profile(index: int) -> Profile:
+    import torch
+
+    device = torch.cuda.get_device_properties(index)
+    reported = {field: value for field, name in _PROPERTIES.items() if (value := getattr(device, name, 0))}
+    return profile_of_device(device.gcnArchName, device.multi_processor_count, **reported)
+
+
+def _configured() -> list[str]:
+    # The setting has no variable, so it is empty until a program has imported it.
+    config = sys.modules.get("torch._inductor.config")
+    return list(config.rocm.arch) if config else []
+
+
+def _compiled_in() -> list[str]:
+    if not _may_be_rocm_build():
+        return []
+    import torch
+
+    # torch.cuda.get_arch_list() reads the same string, but answers nothing on a machine without a GPU.
+    flags = torch._C._cuda_getArchFlags() if torch.version.hip else None
+    names = (name.partition(":")[0] for name in (flags or "").split())
+    return [name for name in names if name in TARGETS and TARGETS[name].instinct]
+
+
+def _may_be_rocm_build() -> bool:
+    if "torch" in sys.modules:
+        return True
+    spec = find_spec("torch")
+    return bool(
+        spec and spec.origin and Path(spec.origin).with_name("lib").joinpath("libtorch_hip.so").exists()
+    )

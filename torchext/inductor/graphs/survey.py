@@ -1,0 +1,48 @@
+"""What can be read off a graph as Dynamo hands it over."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+
+def all_nodes(gm: Any) -> Iterator[Any]:
+    """The nodes of the graph and of its subgraphs."""
+    for module in gm.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            yield from module.graph.nodes
+
+
+def all_tensors(gm: Any, example_inputs: Sequence[Any]) -> Iterator[Any]:
+    for value in (*example_inputs, *(node.meta.get("example_value") for node in all_nodes(gm))):
+        leaves = pytree.tree_leaves(value) if isinstance(value, list | tuple | dict) else [value]
+        yield from (leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
+
+
+def gpu_indices(gm: Any, example_inputs: Sequence[Any]) -> list[int]:
+    devices = {tensor.device for tensor in all_tensors(gm, example_inputs)}
+    return sorted({device.index or 0 for device in devices if device.type == "cuda"})
+
+
+def may_depend_on_rank(gm: Any, example_inputs: Sequence[Any]) -> bool:
+    """Tracing a distributed tensor, or bucketing collectives, writes the rank into the code."""
+    modules = {type(tensor).__module__ for tensor in all_tensors(gm, example_inputs)}
+    return any(module.startswith("torch.distributed") for module in modules) or any(
+        "c10d" in str(node.target) for node in all_nodes(gm) if node.op == "call_function"
+    )
+
+
+def operations(gm: Any) -> list[str]:
+    """The names of the functions and methods that the graph calls."""
+    targets = {node.target for node in all_nodes(gm) if node.op in ("call_function", "call_method")}
+    return sorted({getattr(target, "__name__", None) or type(target).__name__ for target in targets})
+
+
+def graph_name() -> str:
+    """The Python function that Dynamo is compiling: `forward (model.py:12)`."""
+    traced = getattr(torch._guards.TracingContext.try_get(), "traced_code", None)
+    if not traced:
+        return "a function"
+    return f"{traced[0].co_name} ({os.path.basename(traced[0].co_filename)}:{traced[0].co_firstlineno})"
