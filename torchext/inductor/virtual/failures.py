@@ -25,12 +25,13 @@ def explained_cause(error: BaseException) -> Explained | None:
 
 
 def user_frame(frames: Sequence[traceback.FrameSummary]) -> traceback.FrameSummary | None:
-    """The innermost frame outside torch, Triton, torchext and Python's own library."""
+    """The innermost frame outside torch, Triton, torchext, generated code and Python's own library."""
     library = sysconfig.get_path("stdlib")
+    ours = (_PACKAGE, os.environ.get("TORCHINDUCTOR_CACHE_DIR", _PACKAGE))
     for frame in reversed(frames):
         name = frame.filename
         is_python = name.startswith(("<", library)) and "-packages" not in name
-        if not (is_python or name.startswith(_PACKAGE) or any(part in name for part in _MACHINERY)):
+        if not (is_python or name.startswith(ours) or any(part in name for part in _MACHINERY)):
             return frame
     return None
 

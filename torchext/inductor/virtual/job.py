@@ -30,7 +30,6 @@ class Request:
     label: str
     seats: tuple[Seat, ...]
     parallel: int
-    path: tuple[str, ...]
     preload: tuple[str, ...]
     pipe: int
     caller: int

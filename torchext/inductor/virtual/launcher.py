@@ -5,7 +5,6 @@ import os
 import pickle
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -16,14 +15,13 @@ from typing import Any
 from torchext import settings
 from torchext.errors import BuildError, Explained
 from torchext.inductor.virtual.job import Request, Seat
+from torchext.processes import describe_exit, python_command
 from torchext.targets import Profile
 
 OnMessage = Callable[[Profile, Any], None]
 
 _TIMEOUT = 1800.0
 _LOG_LINES = 12
-_PACKAGE_ROOT = str(Path(__file__).parents[3])
-_START = "import sys; sys.path.append(sys.argv.pop()); import torchext.inductor.virtual.worker as w; w.main()"
 _ENVIRONMENT = {
     # Whatever the virtual GPU does not answer must not reach a real one.
     "CUDA_VISIBLE_DEVICES": "",
@@ -91,12 +89,12 @@ class _Run:
     ) -> None:
         request = Request(
             function, payload, self._label, tuple(self._seats), parallel,
-            tuple(sys.path), tuple(preload), self._control, os.getpid(),
+            tuple(preload), self._control, os.getpid(),
         )  # fmt: skip
         Path(self._root, "request").write_bytes(pickle.dumps(request))
         with open(f"{self._root}/log", "wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, self._root, _PACKAGE_ROOT],
+                python_command("torchext.inductor.virtual.worker:main", self._root),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -153,7 +151,7 @@ class _Run:
         try:
             kind, value = control.recv()
         except (EOFError, OSError):
-            raise self._failure(None, f"crashed ({_describe(self._process.wait())})") from None
+            raise self._failure(None, describe_exit(self._process.wait())) from None
         if kind == "failure":
             raise _rebuild(value)
         if kind == "serving":
@@ -164,7 +162,7 @@ class _Run:
             self._read_worker(index, on_message)
         if index not in self._results:
             hint = "out of memory? -j 1 runs one worker at a time" if status == -signal.SIGKILL else None
-            raise self._failure(index, f"crashed ({_describe(status)})", hint)
+            raise self._failure(index, describe_exit(status), hint)
 
     def _hang(self, index: int | None) -> BuildError:
         with contextlib.suppress(ProcessLookupError):
@@ -186,10 +184,6 @@ def _excerpt(log: str) -> list[str]:
     stacks = [at for at, line in enumerate(lines) if line.endswith("(most recent call first):")]
     start = max(stacks[-1] - _LOG_LINES // 3, 0) if stacks else max(len(lines) - _LOG_LINES, 0)
     return [line for line in lines[start : start + _LOG_LINES] if not line.startswith("Extension modules")]
-
-
-def _describe(status: int) -> str:
-    return f"exit code {status}" if status >= 0 else signal.strsignal(-status) or f"signal {-status}"
 
 
 def _rebuild(failure: tuple[type[Explained], str, tuple[str, ...], str | None]) -> Explained:

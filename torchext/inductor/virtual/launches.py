@@ -16,7 +16,9 @@ from torchext.targets import Profile
 
 
 def _run(kernel: Any, *args: Any, **kwargs: Any) -> None:
-    """Every candidate was compiled when the kernel loaded, and a launch would only pick among them."""
+    """A launch compiles every candidate, if that is not done yet, and then only picks among them."""
+    if not kernel.launchers:
+        kernel.precompile()
     if kernel.inductor_meta.get("coordinate_descent_tuning"):
         Worker.current.note("coordinate descent follows timings; only its starting configs are prebuilt")
     for name, argument in zip(kernel.fn.arg_names, args, strict=False):
@@ -24,7 +26,8 @@ def _run(kernel: Any, *args: Any, **kwargs: Any) -> None:
             memory.forget(argument)
 
 
-def _benchmark(benchmarker: Any, *args: Any, **kwargs: Any) -> float:
+def _benchmark(benchmarker: Any, _callable: Callable[[], Any], *args: Any, **kwargs: Any) -> float:
+    _callable()
     Worker.current.timings += 1
     Worker.current.alive()
     return GUESSED_TIME

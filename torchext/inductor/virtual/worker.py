@@ -26,7 +26,6 @@ _PR_SET_PDEATHSIG = 1
 def main() -> NoReturn:
     root = sys.argv.pop()
     request: Request = pickle.loads(Path(root, "request").read_bytes())
-    sys.path[:] = [*request.path, sys.path[-1]]
     _die_with(request.caller)
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False)

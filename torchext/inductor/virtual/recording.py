@@ -1,0 +1,126 @@
+"""Patch group, for builds: each kernel that a node would compile goes to the caller as a recipe.
+
+The caller's pool builds them while Inductor goes on. The worker builds a kernel itself only where
+what happens next depends on the machine code.
+"""
+
+import copy
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+from torchext.compiler.build import RECIPES
+from torchext.compiler.frontend import recipe_of
+from torchext.compiler.recipe import Recipe
+from torchext.compiler.request import Request
+from torchext.inductor.virtual.job import Worker
+from torchext.inductor.virtual.messages import Candidates
+from torchext.patching import Patches, require
+from torchext.runtime import hook
+from torchext.runtime.serving import Server
+from torchext.runtime.stats import stats
+
+_MOST_REGISTERS = 512  # that a wave of any target can have
+
+
+@contextmanager
+def recording(worker: Worker, server: Server) -> Iterator[None]:
+    recorder = _Recorder(worker, server)
+    for name in ("_precompile_config", "_dynamic_scale_rblock", "compile_by_disabling_pipelining"):
+        require(CachingAutotuner, name)
+    with Patches() as patches, hook.intercept(recorder.compile):
+        patches.wrap(CachingAutotuner, "precompile", recorder.deferring, needs=["static_triton_bundle_key"])
+        yield
+
+
+class _Recorder:
+    def __init__(self, worker: Worker, server: Server) -> None:
+        self._worker, self._server = worker, server
+        self._deferred = threading.local()  # Inductor precompiles templates in a thread
+        self._seen: set[tuple[str, bool]] = set()
+
+    def compile(self, src: Any, target: Any, options: Any) -> Any:
+        recipe = self._record(src, target.arch, options)
+        if (recipes := getattr(self._deferred, "recipes", None)) is not None:
+            recipes.append(recipe)
+            return SimpleNamespace(hash=recipe.key)
+        builds = stats().builds
+        try:
+            return self._server.compile(src, target, options)
+        finally:
+            self._worker.send(Candidates((recipe,), required=False, built=stats().builds != builds))
+
+    def _record(self, src: Any, target: str, options: Any) -> Recipe:
+        """An earlier build, or another profile's worker, may have run the front end already."""
+        request = Request(src, target, options)
+        cache = self._server.store.cache
+        stored = cache.get(RECIPES, request.identity.key)
+        if stored is not None and (recipe := Recipe.from_bytes(stored)).covers(target):
+            return recipe
+        recipe = recipe_of(request)
+        if stored is None:
+            cache.put(RECIPES, recipe.key, recipe.to_bytes())
+        return recipe
+
+    def deferring(self, original: Callable[..., None]) -> Callable[..., None]:
+        def precompile(kernel: Any, *args: Any, **kwargs: Any) -> None:
+            if kernel.launchers:
+                return
+            if kernel.configs is None or _may_add_configs(kernel):
+                original(kernel, *args, **kwargs)
+                return
+            # A graph's kernels have such a key. A template that is only being timed may drop out.
+            required = kwargs.get("static_triton_bundle_key") is not None
+            if (kernel.filename, required) not in self._seen:
+                self._seen.add((kernel.filename, required))
+                recipes = self._recipes(kernel, kernel.configs)
+                fallback = self._recipes(kernel, _without_pipelining(kernel))
+                self._worker.send(Candidates(recipes, fallback, required))
+            kernel.launchers = [SimpleNamespace(n_regs=None)]
+
+        return precompile
+
+    def _recipes(self, kernel: Any, configs: list[Any]) -> tuple[Recipe, ...]:
+        self._deferred.recipes = []
+        try:
+            for config in configs:
+                kernel._precompile_config(config)
+            return tuple(self._deferred.recipes)
+        finally:
+            self._deferred.recipes = None
+
+
+def _configs_asked_for(kernel: Any, step: Callable[[Any], object]) -> list[Any]:
+    """What `step` would compile next, if each config of `kernel` took every register."""
+    asked = []
+
+    def result(config: Any, registers: int | None) -> Any:
+        return SimpleNamespace(config=config, kernel=SimpleNamespace(n_regs=registers), make_launcher=dict)
+
+    def compile_config(config: Any) -> Any:
+        asked.append(config)
+        return result(config, None)
+
+    trial = copy.copy(kernel)
+    trial.compile_results = [result(config, _MOST_REGISTERS) for config in kernel.configs]
+    trial._precompile_config, trial._make_launchers = compile_config, lambda: None
+    step(trial)
+    return asked
+
+
+def _may_add_configs(kernel: Any) -> bool:
+    """Inductor halves a reduction's block where its registers would leave compute units idle."""
+    return bool(_configs_asked_for(kernel, CachingAutotuner._dynamic_scale_rblock))
+
+
+def _without_pipelining(kernel: Any) -> list[Any]:
+    """The config that Inductor falls back on when none of the others fits the LDS."""
+    last = kernel.configs[-1]
+    is_pipelined = last.num_stages > 1 or last.kwargs.get("NUM_STAGES", 1) > 1
+    if not (is_pipelined and kernel.inductor_meta.get("dynamic_disable_pipelining", True)):
+        return []
+    return _configs_asked_for(kernel, lambda trial: trial.compile_by_disabling_pipelining(last))
