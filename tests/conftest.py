@@ -1,10 +1,11 @@
+import functools
 import os
-from pathlib import Path
 
 import pytest
 from hypothesis import settings as hypothesis_settings
 
 from torchext import settings
+from torchext.errors import TorchextError
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
@@ -33,10 +34,20 @@ def _lacking(item):
     return None
 
 
+@functools.cache
+def _has_amd_gpu():
+    from torchext.runtime import hip
+
+    try:
+        return bool(hip.devices())
+    except TorchextError:
+        return False
+
+
 def pytest_runtest_setup(item):
     if tool := _lacking(item):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {tool}")
-    if item.get_closest_marker("hip_device") and not Path("/dev/kfd").exists():
+    if item.get_closest_marker("hip_device") and not _has_amd_gpu():
         pytest.skip("needs an AMD GPU")
 
 

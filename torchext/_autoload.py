@@ -1,5 +1,42 @@
-"""Turns the hook on in processes that inherit TORCHEXT_ENABLE."""
+"""Turns the hook on in processes that inherit TORCHEXT_ENABLE.
+
+torch calls `autoload` at every `import torch`, and vLLM and SGLang in every worker. So with the variable
+unset it imports nothing, and with it set it waits until the program itself imports Triton.
+"""
+
+import os
+import threading
+
+_once = threading.Lock()  # taken by the first call, and never released
 
 
 def autoload() -> None:
-    """Runs at every `import torch`."""
+    if os.environ.get("TORCHEXT_ENABLE", "0") in ("", "0"):
+        return
+    import logging
+
+    from torchext import settings
+    from torchext._imports import when_imported
+    from torchext.errors import UsageError
+
+    try:
+        if settings.flag(settings.ENABLE) and _once.acquire(blocking=False):
+            when_imported("triton", _enable)
+    except UsageError as error:
+        logging.getLogger("torchext").warning("torchext stays off: %s", error)
+
+
+def _enable() -> None:
+    from torchext import enable, settings
+    from torchext.errors import StrictMiss, TorchextError
+    from torchext.runtime import hook
+    from torchext.runtime.stats import warn_once
+
+    try:
+        if hook.active() is None and settings.flag(settings.ENABLE):
+            enable()
+    except TorchextError as error:
+        if settings.flag(settings.STRICT):
+            # This runs inside an import, and libraries go on without Triton if that raises an Exception.
+            raise StrictMiss(error.message, evidence=error.evidence, hint=error.hint) from None
+        warn_once(f"Triton compiles as usual: {error}")

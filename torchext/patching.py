@@ -1,6 +1,7 @@
 """Patches of torch and Triton: checked, applied together or not at all, and undoable."""
 
 import inspect
+import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from types import TracebackType
@@ -51,6 +52,11 @@ class Patches:
         """Replace a function that takes the parameters `needs` with `make(original)`."""
         self.set(owner, name, make(require(owner, name, needs)))
 
+    def set_variable(self, name: str, value: str | None) -> None:
+        """Set an environment variable, or with None remove it."""
+        self._undo.callback(_put_variable, name, os.environ.get(name))
+        _put_variable(name, value)
+
     def on_undo(self, callback: Callable[[], object]) -> None:
         self._undo.callback(callback)
 
@@ -77,3 +83,10 @@ def _restore(owner: Any, name: str, before: Any) -> None:
         delattr(owner, name)
     else:
         setattr(owner, name, before)
+
+
+def _put_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value

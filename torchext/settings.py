@@ -25,7 +25,11 @@ def text(variable: str) -> str | None:
 
 
 def flag(variable: str) -> bool:
-    value = (text(variable) or "0").lower()
+    return parse_flag(variable, text(variable))
+
+
+def parse_flag(variable: str, value: str | None) -> bool:
+    value = (value or "").strip().lower() or "0"
     if value in ("1", "true", "yes", "on"):
         return True
     if value in ("0", "false", "no", "off"):
@@ -42,9 +46,13 @@ def cache_dir() -> Path:
 
 
 def packs() -> list[str]:
+    return split_packs(text(PACKS))
+
+
+def split_packs(value: str | None) -> list[str]:
     """Paths and URLs, separated by commas. Paths may be separated by colons too, as in PATH."""
     found: list[str] = []
-    for item in (text(PACKS) or "").split(","):
+    for item in (value or "").split(","):
         url = re.search(r"[A-Za-z][A-Za-z0-9+.-]*://.*", item)
         paths = item[: url.start()] if url else item
         found += [os.path.expanduser(path.strip()) for path in paths.split(":") if path.strip()]

@@ -1,0 +1,79 @@
+"""Runs a callback once a module has been imported, without importing it."""
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+def when_imported(name: str, callback: Callable[[], object]) -> Callable[[], None]:
+    """Returns a function that cancels the wait.
+
+    The callback runs when the outermost import within the module's package has finished, so it may import
+    anything there. If that is so already, it runs now.
+    """
+    watcher = _Watcher(name, callback)
+    sys.meta_path.insert(0, watcher)
+    watcher.fire_if_ready()
+    return watcher.cancel
+
+
+class _Watcher:
+    def __init__(self, name: str, callback: Callable[[], object]) -> None:
+        self._name = name
+        self._package = name.partition(".")[0]
+        self._callbacks = [callback]
+        self._thread = threading.local()
+
+    def cancel(self) -> None:
+        with suppress(ValueError):
+            sys.meta_path.remove(self)
+
+    def fire_if_ready(self, finished: ModuleType | None = None) -> None:
+        module = sys.modules.get(self._name)
+        ready = module and (module is finished or not getattr(module.__spec__, "_initializing", False))
+        if ready and self in sys.meta_path and self._callbacks:
+            self.cancel()
+            self._callbacks.pop()()
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name.partition(".")[0] != self._package or self not in sys.meta_path:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if spec := finder.find_spec(name, path, target):
+                spec.loader = spec.loader and _Loader(spec.loader, self)  # type: ignore[assignment]
+                return spec
+        return None
+
+    def execute(self, loader: Any, module: ModuleType) -> None:
+        self._thread.depth = getattr(self._thread, "depth", 0) + 1
+        try:
+            loader.exec_module(module)
+        finally:
+            self._thread.depth -= 1
+        if not self._thread.depth:
+            # The import system binds a submodule to its parent only after this returns.
+            parent, _, child = module.__name__.rpartition(".")
+            if parent in sys.modules and module.__name__ in sys.modules:
+                setattr(sys.modules[parent], child, sys.modules[module.__name__])
+            self.fire_if_ready(module)
+
+
+class _Loader:
+    """Stands in for a module's loader until the module runs."""
+
+    def __init__(self, loader: Any, watcher: _Watcher) -> None:
+        self._loader, self._watcher = loader, watcher
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        if module.__spec__ and module.__spec__.loader is self:  # type: ignore[comparison-overlap]
+            module.__spec__.loader = module.__loader__ = self._loader
+        self._watcher.execute(self._loader, module)

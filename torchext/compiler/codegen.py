@@ -1,0 +1,42 @@
+"""Which code generator turns LLVM IR into machine code, and which writer fuses the results."""
+
+from dataclasses import dataclass
+
+from torchext import settings
+from torchext.bundle import Bundle, Slice
+from torchext.compiler.identity import triton_version
+from torchext.compiler.toolchain import Toolchain, find_toolchain, survey
+from torchext.errors import UnsupportedError
+
+
+@dataclass(frozen=True)
+class Codegen:
+    name: str  # as it was asked for: auto, clang or triton
+    toolchain: Toolchain | None  # None for the embedded pair: Triton's LLVM and our own writer
+
+    @property
+    def producer(self) -> str:
+        return self.toolchain.producer if self.toolchain else embedded_producer()
+
+    def accepts(self, cached: Slice) -> bool:
+        """A build that names its generator rebuilds the other one's slices."""
+        return self.name in ("auto", cached.producer.partition(" ")[0])
+
+    def fuse(self, bundle: Bundle) -> bytes:
+        return self.toolchain.fuse(bundle) if self.toolchain and bundle.slices else bundle.to_bytes()
+
+
+def embedded_producer() -> str:
+    return f"triton {triton_version()}"
+
+
+def choose_codegen(name: str | None = None) -> Codegen:
+    name = settings.codegen(name)
+    toolchain = None if name == "triton" else find_toolchain()
+    if toolchain is None and (name == "clang" or (name == "auto" and settings.text(settings.CLANG))):
+        raise UnsupportedError(
+            "no working clang was found",
+            evidence=[f"{candidate.clang}: {candidate.reason}" for candidate in survey()],
+            hint=f"install clang with clang-offload-bundler, name one in {settings.CLANG}, or use --codegen triton",
+        )
+    return Codegen(name, toolchain)

@@ -1,0 +1,180 @@
+"""Reads an LLVM IR file that came without a recipe, and decides which targets it can be trusted on."""
+
+import json
+import re
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torchext.bundle import Launch, Signature
+from torchext.compiler.llvm_ir import LlvmIr
+from torchext.errors import BuildError, UsageError
+from torchext.targets import TARGETS
+
+_KERNEL = re.compile(r'^define [^@\n]*amdgpu_kernel void @"?([\w.$]+)"?\((.*)\)([^)\n]*)\{', re.MULTILINE)
+_SCALARS = {"half": "fp16", "bfloat": "bf16", "float": "fp32", "double": "fp64"}
+# What shows that IR was lowered for one wave size. 0x27000 and 0x31027000 are buffer descriptors' flags.
+_WAVE_EVIDENCE = {
+    64: r"\+wavefrontsize64|llvm\.amdgcn\.(?:ballot\.i64|s?mfma\w*)|update\.dpp.*i32 32[23],|buffer\.rsrc.*i32 159744\)",
+    32: r"\+wavefrontsize32|llvm\.amdgcn\.(?:ballot\.i32|s?wmma\w*|permlanex16)|buffer\.rsrc.*i32 822243328\)",
+}
+_USES_WAVES = re.compile(
+    r"llvm\.amdgcn\.(?:ballot|ds\.b?permute|ds\.swizzle|mbcnt|mov\.dpp|permlane|read(?:first)?lane|update\.dpp"
+    r"|wave\.|writelane|make\.buffer\.rsrc|s\.waitcnt)[\w.]*"
+)
+# These exist on several targets and mean FNUZ on gfx942 but OCP elsewhere.
+_FP8 = re.compile(r"llvm\.amdgcn\.[\w.]*\.(?:fp8|bf8)\b[\w.]*")
+
+
+@dataclass(frozen=True)
+class ForeignIr:
+    text: str
+    symbol: str
+    signature: Signature
+    threads: int
+    origin: str | None  # the target that it was lowered for, if that is known
+    wave_size: int | None
+    lds: int | None  # None if it uses dynamic LDS of an unknown size
+    metadata: dict[str, Any]  # from the JSON file that Triton keeps beside its IR, if there is one
+
+    @classmethod
+    def read(cls, path: Path, *, wave_size: int | None = None, lds: int | None = None) -> "ForeignIr":
+        text = _read_text(path)
+        kernels = _KERNEL.findall(text)
+        if len(kernels) != 1:
+            raise UsageError(
+                f"{path} defines {len(kernels)} amdgpu_kernel functions, and a fat kernel holds one"
+            )
+        symbol, parameters, trailer = kernels[0]
+        groups = [
+            re.search(rf"^attributes {group} = .*", text, re.MULTILINE)
+            for group in re.findall(r"#\d+", trailer)
+        ]
+        attributes = " ".join([trailer, *(group[0] for group in groups if group)])
+        threads = re.search(r'"amdgpu-flat-work-group-size"="\d+, ?(\d+)"', attributes)
+        metadata = _triton_metadata(path, symbol)
+        origin = _origin(text, attributes) or metadata.get("arch")
+        shown = TARGETS[origin].wave_size if origin in TARGETS else _evident_wave_size(text)
+        if wave_size not in (None, *([shown] if shown else [32, 64])):
+            raise UsageError(f"a wave size of {wave_size} was given, and {path} needs {shown or '32 or 64'}")
+        if lds is None:
+            dynamic = re.search(r"^@\S+ = external .*addrspace\(3\) global \[0 x", text, re.MULTILINE)
+            lds = metadata.get("shared") if dynamic else 0
+        elif lds < 0:
+            raise UsageError(f"{lds} is not a number of bytes of LDS")
+        signature = _signature(
+            parameters, from_triton='producer: "triton"' in text or "LLVMDialectModule" in text
+        )
+        # Without the attribute, LLVM builds for up to 1024 threads. 256 suits every target.
+        return cls(
+            text,
+            symbol,
+            signature,
+            int(threads[1]) if threads else 256,
+            origin,
+            wave_size or shown,
+            lds,
+            metadata,
+        )
+
+    def for_targets(self, targets: tuple[str, ...]) -> list[LlvmIr]:
+        """BuildError if this IR would be wrong on one of them. An intrinsic that one lacks is left to LLVM."""
+        for target in targets:
+            if misfit := self._misfit(target, targets):
+                raise BuildError(
+                    f"{self.symbol} does not fit {target}",
+                    evidence=[misfit],
+                    hint="build from the kernel's Python, which is lowered again for each target",
+                )
+        if self.lds is None:
+            warnings.warn(
+                f"{self.symbol} uses dynamic LDS of an unknown size, so it gets all of it", stacklevel=2
+            )
+        return [self._retargeted(target) for target in targets]
+
+    def _misfit(self, target: str, targets: tuple[str, ...]) -> str | None:
+        wave_size, lds = TARGETS[target].wave_size, TARGETS[target].lds
+        if self.wave_size not in (None, wave_size):
+            return f"it was lowered for a wave size of {self.wave_size}, and {target} has {wave_size}"
+        if self.wave_size is None and (use := _USES_WAVES.search(self.text)):
+            return f"it uses {use[0]}, which depends on the wave size, and does not show its own: give the wave size"
+        if self.threads % wave_size:
+            return f"its {self.threads} threads are not whole waves of {wave_size}"
+        if (self.lds or 0) > lds:
+            return f"it needs {self.lds} bytes of LDS, and {target} has {lds}"
+        if (use := _FP8.search(self.text)) and len(
+            {each == "gfx942" for each in (self.origin or target, *targets)}
+        ) > 1:
+            return f"it uses {use[0]}, whose fp8 formats on gfx942 differ from those of other targets"
+        return None
+
+    def _retargeted(self, target: str) -> LlvmIr:
+        text = self.text
+        if target != self.origin:
+            text = re.sub(r' "target-(?:cpu|features)"="[^"]*"', "", text)
+            text = re.sub(
+                r'^target triple = "amdgpu[^-]*-', 'target triple = "amdgcn-', text, flags=re.MULTILINE
+            )
+        launch = Launch(
+            self.symbol,
+            warps=self.threads // TARGETS[target].wave_size,
+            wave_size=TARGETS[target].wave_size,
+            lds=TARGETS[target].lds if self.lds is None else self.lds,
+            scratch=self.metadata.get("global_scratch_size") or 0,
+            scratch_align=self.metadata.get("global_scratch_align") or 1,
+        )
+        # Contraction changes results, so it is on only where Triton's metadata says that it was.
+        return LlvmIr(
+            text,
+            target,
+            launch,
+            self.signature,
+            {"enable_fp_fusion": bool(self.metadata.get("enable_fp_fusion"))},
+        )
+
+
+def _read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        if data.startswith(b"BC\xc0\xde"):
+            raise UsageError(f"{path} is LLVM bitcode", hint=f"llvm-dis {path}")
+        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"cannot read {path} as LLVM IR", evidence=[str(error)]) from None
+    return "".join(f"{line.strip()}\n" for line in re.split(r"\r\n|\r|\n", text))
+
+
+def _triton_metadata(path: Path, symbol: str) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        document = json.loads(path.with_suffix(".json").read_bytes())
+        if (
+            isinstance(document, dict)
+            and document.get("name") == symbol
+            and type(document.get("shared")) is int
+        ):
+            return document
+    return {}
+
+
+def _origin(text: str, attributes: str) -> str | None:
+    if cpu := re.search(r'"target-cpu"="(gfx\w+)"', attributes):
+        return cpu[1]
+    triple = re.search(r'^target triple = "amdgpu(\d+)\.(\w+)-', text, re.MULTILINE)
+    return f"gfx{triple[1]}{triple[2]}" if triple else None
+
+
+def _evident_wave_size(text: str) -> int | None:
+    return next((size for size, evidence in _WAVE_EVIDENCE.items() if re.search(evidence, text)), None)
+
+
+def _signature(parameters: str, from_triton: bool) -> Signature:
+    flat = re.sub(r"\([^()]*\)", "", parameters)
+    kinds = [parameter.split()[0] for parameter in flat.split(",") if parameter.strip()]
+    if from_triton and kinds[-2:] == ["ptr", "ptr"]:
+        del kinds[-2:]  # its two scratch pointers, which the loader supplies
+    return tuple(
+        (f"arg{index}", "*void" if kind == "ptr" else _SCALARS.get(kind, kind))
+        for index, kind in enumerate(kinds)
+    )

@@ -1,0 +1,49 @@
+"""From a compile request to a recipe that holds for every target."""
+
+import base64
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torchext.compiler.options import resolve_options
+from torchext.compiler.recipe import Recipe
+from torchext.compiler.request import Request
+from torchext.compiler.trace import trace_front_end
+from torchext.targets import TARGETS
+
+
+def record(src: Any, target: str, options: Mapping[str, Any] | None) -> Recipe:
+    """The recipe for `triton.compile(src, target, options)`."""
+    return recipe_of(Request(src, target, options))
+
+
+def recipe_of(request: Request) -> Recipe:
+    """Runs the front end once for each group of targets that it cannot tell apart: usually once."""
+    traces = {request.target: request.trace}
+    distinct = [request.trace]
+    rejections = {}
+    libraries = request.libraries
+    for target in () if request.opaque else sorted(TARGETS.keys() - {request.target}):
+        try:
+            options = resolve_options(request.identity.options, target, libraries)
+            trace = next((trace for trace in distinct if trace.holds_for(target, options)), None)
+            if trace is None:
+                distinct.append(trace := trace_front_end(request.src, target, options))
+        except Exception as error:  # what another target makes of the kernel must not fail this one
+            rejections[target] = {"type": type(error).__name__, "message": str(error)}
+        else:
+            traces[target] = trace
+    return Recipe(
+        request.identity,
+        request.src.language.name.lower(),
+        request.signature,
+        sources={target: trace.text for target, trace in traces.items() if not trace.error},
+        rejections={
+            **rejections,
+            **{target: trace.rejection for target, trace in traces.items() if trace.error},
+        },
+        libraries={
+            name: base64.b64encode(Path(path).read_bytes()).decode() for name, path in libraries.items()
+        },
+        limit=f"it reads {request.opaque}, which may differ on another GPU" if request.opaque else "",
+    )

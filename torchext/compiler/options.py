@@ -1,0 +1,68 @@
+"""Triton's compile options, taken out of one target's terms and put into another's.
+
+`@triton.jit` hands over options that are already resolved for its GPU: `arch`, the allowed dot
+precisions, the fp8 types. Only those that differ from that GPU's defaults say anything about the kernel.
+"""
+
+import functools
+import json
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
+
+from torchext.compiler.identity import file_digest
+from torchext.targets import TARGETS
+
+LIBRARIES = "extern_libs"
+
+
+def gpu_target(target: str) -> Any:
+    # A node may have a processor that is not in TARGETS. From gfx10 on, Triton uses waves of 32.
+    wave_size = TARGETS[target].wave_size if target in TARGETS else 32 if len(target) > 6 else 64
+    return GPUTarget("hip", target, wave_size)
+
+
+@functools.cache
+def backend_of(target: str) -> Any:
+    return make_backend(gpu_target(target))
+
+
+@functools.cache
+def _defaults(target: str) -> dict[str, Any]:
+    resolved = backend_of(target).parse_options({"enable_fp_fusion": True})
+    return {name: getattr(resolved, name) for name in resolved.__dataclass_fields__}
+
+
+def user_libraries(resolved: Any, target: str) -> dict[str, str]:
+    """Name -> path of the device libraries that are not Triton's own."""
+    ours = _defaults(target)[LIBRARIES]
+    return {name: os.fspath(path) for name, path in resolved.extern_libs if (name, path) not in ours}
+
+
+def portable_options(resolved: Any, target: str) -> dict[str, Any]:
+    """The options as JSON values that mean the same on every target. Libraries appear as digests."""
+    # The default of enable_fp_fusion follows a variable, so it is always stated.
+    portable = {"enable_fp_fusion": bool(resolved.enable_fp_fusion)}
+    for name, default in _defaults(target).items():
+        value = getattr(resolved, name)
+        if value != default and name != LIBRARIES and _as_tuples(value) != default:
+            portable[name] = value if isinstance(value, int | str) else json.loads(json.dumps(value))
+    if libraries := user_libraries(resolved, target):
+        portable[LIBRARIES] = {name: file_digest(path).hex() for name, path in libraries.items()}  # type: ignore[assignment]
+    return portable
+
+
+def resolve_options(portable: Mapping[str, Any], target: str, libraries: Mapping[str, str]) -> Any:
+    """Triton's options object for `target`. `libraries` gives the path of each of the user's."""
+    given = {name: _as_tuples(value) for name, value in portable.items() if name != LIBRARIES}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that gfx950 overrides kpack is no news to a user of gfx942
+        return backend_of(target).parse_options({**given, LIBRARIES: dict(libraries)})
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list | tuple) else value

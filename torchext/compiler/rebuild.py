@@ -1,0 +1,75 @@
+"""Gives the recipes in a cache or a pack more targets, with none of the workload's code."""
+
+import os
+from collections.abc import Sequence
+
+from torchext.compiler.build import RECIPES
+from torchext.compiler.identity import local_builds, triton_build
+from torchext.compiler.recipe import Recipe
+from torchext.compiler.report import BuildReport
+from torchext.compiler.session import BuildSession
+from torchext.errors import BuildError, UnsupportedError
+from torchext.store import Cache, Pack
+from torchext.store.writing import merge_packs
+from torchext.targets import Profile, targets_of
+
+
+def rebuild(
+    source: Pack | Cache,
+    profiles: Sequence[Profile],
+    output: str | os.PathLike[str] | None,
+    session: BuildSession,
+) -> BuildReport:
+    """The session's store must include `source`. The output also gets all that `source` already holds."""
+    if isinstance(source, Pack) and (differences := source.manifest.builds.differences(local_builds())):
+        raise UnsupportedError(
+            f"{source.name} was built with other software than this",
+            evidence=[f"{what}: {theirs} in the pack, {ours} here" for what, theirs, ours in differences],
+            hint="run this in the image that built the pack",
+        )
+    keys, foreign = _submit_recipes(source, targets_of(profiles), session)
+    if not keys:
+        raise BuildError(
+            f"{source.path} holds no recipe for Triton {triton_build()}",
+            evidence=[f"it holds recipes for Triton {build}" for build in sorted(foreign)],
+            hint="record a workload with: torchext run -- COMMAND",
+        )
+    for build in foreign:
+        session.note(f"the kernels that were recorded with Triton {build} are left out")
+    kinds = source.kinds()
+    if any(kind.startswith("graphs/") for kind in kinds):
+        for target in targets_of(profiles):
+            if f"graphs/{target}" not in kinds:
+                session.note(
+                    f"{target} has kernels but no graphs: its nodes will run Inductor, which may choose other "
+                    "configs there; build from the model to cover both"
+                )
+    if isinstance(source, Cache):
+        for kind in kinds:
+            for key in source.keys(kind):
+                if (kind not in ("kernels", RECIPES) or key in keys) and source.get(kind, key) is not None:
+                    session.include(kind, key)
+    report = session.finish(output, profiles)
+    if isinstance(source, Pack) and output is not None and not os.path.samefile(source.path, output):
+        merge_packs([source.path, output], output)
+    return report
+
+
+def _submit_recipes(
+    source: Pack | Cache, targets: Sequence[str], session: BuildSession
+) -> tuple[set[str], set[str]]:
+    """The keys that were submitted, and the other Triton builds that were met."""
+    keys, foreign = set(), set()
+    for key in source.keys(RECIPES):
+        if (data := source.get(RECIPES, key)) is None:
+            raise BuildError(
+                f"the recipe {key} in {source.path} is damaged",
+                hint="fetch the pack again, or run the workload again to mend its cache",
+            )
+        recipe = Recipe.from_bytes(data)
+        if recipe.identity.triton == triton_build():
+            keys.add(key)
+            session.submit(recipe, targets)
+        else:
+            foreign.add(recipe.identity.triton)
+    return keys, foreign

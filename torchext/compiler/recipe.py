@@ -1,0 +1,107 @@
+"""Recipes: plain data from which a kernel is built for any target. Neither torch nor Triton is needed here."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from torchext.errors import PackError
+
+_FORMAT = 1
+SAME_NAME = 16  # digits that the keys of all kernels with one name share
+SAME_BUT_OPTIONS = 32  # digits shared by the keys of kernels that differ in options alone
+
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
+
+def _digest(value: Any, digits: int) -> str:
+    return hashlib.sha256(_canonical(value).encode()).hexdigest()[:digits]
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Everything that changes a kernel's code, apart from the target. Values are JSON."""
+
+    name: str
+    triton: str
+    source: str  # a digest of the function, its callees and the values that they read
+    specialisation: Mapping[str, str]  # argument -> its type or constant value, and its attributes
+    variables: Mapping[str, Any]  # Triton's knobs and environment variables
+    options: Mapping[str, Any]  # those that differ from the target's defaults
+
+    @cached_property
+    def key(self) -> str:
+        """Related kernels get keys with a common prefix, so that a miss can be explained by its neighbours."""
+        rest = [self.name, self.triton, self.source, self.specialisation, self.variables]
+        return (
+            _digest(self.name, SAME_NAME)
+            + _digest(rest, SAME_BUT_OPTIONS - SAME_NAME)
+            + _digest([rest, self.options], 64 - SAME_BUT_OPTIONS)
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A target is in `sources` or in `rejections`, or else `limit` says why it is in neither."""
+
+    identity: Identity
+    language: str  # "triton" or "gluon"
+    signature: tuple[tuple[str, str], ...]  # name and type of each run-time argument
+    sources: Mapping[str, str]  # target -> the front end's output, as MLIR text
+    rejections: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # target -> type and message
+    libraries: Mapping[str, str] = field(default_factory=dict)  # the user's device libraries, in base64
+    limit: str = ""
+
+    @property
+    def key(self) -> str:
+        return self.identity.key
+
+    @property
+    def name(self) -> str:
+        return self.identity.name
+
+    def covers(self, target: str) -> bool:
+        return target in self.sources or target in self.rejections
+
+    def to_bytes(self) -> bytes:
+        sharers: dict[str, list[str]] = {}
+        for target, text in sorted(self.sources.items()):
+            sharers.setdefault(text, []).append(target)
+        document = {
+            "format": _FORMAT,
+            "identity": self.identity.to_json(),
+            "language": self.language,
+            "signature": self.signature,
+            "sources": [{"targets": targets, "text": text} for text, targets in sharers.items()],
+            "rejections": self.rejections,
+            "libraries": self.libraries,
+            "limit": self.limit,
+        }
+        return _canonical(document).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Recipe":
+        try:
+            document = json.loads(data)
+            if document["format"] != _FORMAT:
+                raise ValueError(f"its format is {document['format']!r}; this torchext reads {_FORMAT}")
+            identity = document["identity"]
+            return cls(
+                Identity(
+                    *(str(identity[part]) for part in ("name", "triton", "source")),  # type: ignore[arg-type]
+                    *(dict(identity[part]) for part in ("specialisation", "variables", "options")),  # type: ignore[arg-type]
+                ),
+                str(document["language"]),
+                tuple((str(name), str(kind)) for name, kind in document["signature"]),
+                {str(t): str(source["text"]) for source in document["sources"] for t in source["targets"]},
+                {target: dict(rejection) for target, rejection in document["rejections"].items()},
+                dict(document["libraries"]),
+                str(document["limit"]),
+            )
+        except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+            raise PackError("a recipe cannot be read", evidence=[repr(error)]) from None

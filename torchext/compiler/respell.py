@@ -1,0 +1,74 @@
+"""Triton's LLVM IR, rewritten with the same meaning for a clang whose LLVM is older."""
+
+import re
+
+from torchext.compiler.literals import FORMATS, NEW_LITERAL, respell_literal
+from torchext.errors import BuildError
+
+TRIPLE = "amdgcn-amd-amdhsa"
+
+_LITERAL = re.compile(rf"(?<![\w.$%@!#+-])(?:{NEW_LITERAL})(?![\w.])")
+# Strings and comments are matched only to be passed over.
+_TOKEN = re.compile(
+    rf'"[^"]*"|;.*|(?<![\w.$%@!#-])(?P<type>{"|".join(FORMATS)})(?![\w.])|(?P<literal>{_LITERAL.pattern})'
+)
+_MAY_HOLD_LITERAL = re.compile(rf"^.*(?:{'|'.join(FORMATS)}).*$", re.MULTILINE)
+_ARITHMETIC = re.compile(r"^(\s+%\S+ = f(?:add|sub|mul)) ", re.MULTILINE)
+_FP_ENVIRONMENT = re.compile(r"denormal_fpenv\(([^)]*)\)")
+
+# (first LLVM release that reads it, pattern, replacement). Each states a fact that only helps the
+# optimiser, which has already run, or has an older spelling. `memory()` and `range()` must stay.
+_SPELLINGS: tuple[tuple[int, str, str], ...] = (
+    (23, r'"uniform-work-group-size"(?!=)', '"uniform-work-group-size"="true"'),
+    # ROCm's clang 22 predates these two.
+    (23, r" nocreateundeforpoison\b", ""),
+    (23, r", dwarfAddressSpace: \d+", ""),
+    (21, r" captures\(none\)", " nocapture"),
+    (21, r" captures\([^()]*\)", ""),
+    (21, r"(?:, )?\b(?:errnomem|target_mem\d*): \w+", ""),
+    (20, r"\bicmp samesign ", "icmp "),
+    (20, r" initializes\((?:\([^()]*\)(?:, )?)+\)", ""),
+)
+
+
+def respell(text: str, llvm_major: int, *, contract: bool) -> str:
+    """`contract` allows fused multiply-adds. clang ignores -ffp-contract for IR, so each operation must say so."""
+    text = re.sub(r'^target triple = ".*"$', f'target triple = "{TRIPLE}"', text, flags=re.MULTILINE)
+    text = _MAY_HOLD_LITERAL.sub(lambda line: _respell_literals(line[0]), text)
+    if llvm_major < 23:
+        text = _FP_ENVIRONMENT.sub(_denormal_attributes, text)
+    for first_release, pattern, replacement in _SPELLINGS:
+        if llvm_major < first_release:
+            text = re.sub(pattern, replacement, text)
+    return _ARITHMETIC.sub(r"\1 contract ", text) if contract else text
+
+
+def _respell_literals(line: str) -> str:
+    """A literal has the last type named before it: `fadd half %x, 1.0`, `phi float [ 1.0, %a ]`."""
+    if not _LITERAL.search(line):
+        return line
+    type_name = None
+
+    def visit(token: re.Match[str]) -> str:
+        nonlocal type_name
+        type_name = token["type"] or type_name
+        if not token["literal"] or type_name is None:
+            return token[0]
+        try:
+            return respell_literal(token["literal"], type_name)
+        except ValueError as error:
+            raise BuildError(
+                f"cannot respell a {type_name} literal: {error}", evidence=[line.strip()]
+            ) from None
+
+    return _TOKEN.sub(visit, line)
+
+
+def _denormal_attributes(match: re.Match[str]) -> str:
+    """`denormal_fpenv(ieee, float: preservesign|ieee)` was two string attributes."""
+    attributes = []
+    for part in match[1].split(","):
+        scope, _, modes = part.rpartition(":")
+        modes = re.sub(r"(preserve|positive)", r"\1-", modes.strip()).replace("|", ",")
+        attributes.append(f'"denormal-fp-math{"-f32" if scope else ""}"="{modes}"')
+    return " ".join(attributes)

@@ -1,0 +1,221 @@
+"""A whole build: recipes come in, workers build their slices, and a pack comes out."""
+
+import functools
+import os
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torchext.bundle import Bundle
+from torchext.compiler import build
+from torchext.compiler.build import KERNELS, RECIPES
+from torchext.compiler.codegen import Codegen, choose_codegen
+from torchext.compiler.driver_helper import HELPERS, ensure_helper
+from torchext.compiler.foreign_ir import ForeignIr
+from torchext.compiler.from_ir import build_from_ir
+from torchext.compiler.identity import local_builds, triton_root
+from torchext.compiler.ray_workers import RayWorkers
+from torchext.compiler.recipe import Recipe
+from torchext.compiler.report import BuildReport, KernelReport, SliceReport
+from torchext.compiler.workers import LocalWorkers, Workers, usable_cores
+from torchext.errors import BuildError, TorchextError, UsageError
+from torchext.progress import Progress
+from torchext.store import Store, write_pack
+from torchext.targets import Profile, targets_of
+
+
+@dataclass
+class _Kernel:
+    name: str
+    has_recipe: bool = True
+    asked: set[str] = field(default_factory=set)
+    built: set[str] = field(default_factory=set)
+    slices: dict[str, tuple[int, str]] = field(default_factory=dict)  # size and producer
+    rejections: dict[str, str] = field(default_factory=dict)
+
+    def report(self, key: str) -> KernelReport:
+        slices = {
+            target: SliceReport(*self.slices[target], target in self.built) for target in sorted(self.slices)
+        }
+        return KernelReport(self.name, key, slices, self.rejections)
+
+
+class BuildSession:
+    """`shard` is (I, N): this session builds the I-th of N parts, counted from 0, of what is submitted."""
+
+    def __init__(
+        self,
+        store: Store,
+        codegen: Codegen | str | None = None,
+        jobs: int | None = None,
+        ray: str | None = None,
+        shard: tuple[int, int] | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        if jobs is not None and jobs < 1:
+            raise UsageError(f"jobs must be at least 1, not {jobs}")
+        triton_root()  # without Triton, say so before any work
+        self._started = time.monotonic()
+        self.store = store
+        self.codegen = codegen if isinstance(codegen, Codegen) else choose_codegen(codegen)
+        self.progress = progress or Progress()
+        self.jobs = jobs or usable_cores()
+        self._shard = shard
+        self._workers: Workers = RayWorkers(ray, jobs) if ray else LocalWorkers(self.jobs)
+        self._threads = ThreadPoolExecutor(self._workers.count, thread_name_prefix="torchext-build")
+        self._lock = threading.Lock()
+        self._pending: list[Future[None]] = []
+        self._kernels: dict[str, _Kernel] = {}
+        self._included: set[tuple[str, str]] = set()
+        self._notes: dict[str, None] = {}
+        self._failures: list[tuple[str, str, TorchextError]] = []
+        self._left_out: set[tuple[str, str]] = set()
+        self._wants_helper = False
+        self._done = self._total = 0
+
+    def __enter__(self) -> "BuildSession":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._workers.close()
+        self._threads.shutdown()
+
+    def submit(self, recipe: Recipe, targets: Iterable[str], *, built: bool = False) -> None:
+        """Queue the slices that were not asked for before. Any thread may call this.
+
+        `built` says that another process of this build has just put them in the store.
+        """
+        if self._shard and int(recipe.key[-8:], 16) % self._shard[1] != self._shard[0]:
+            return
+        with self._lock:
+            kernel = self._kernels.setdefault(recipe.key, _Kernel(recipe.name))
+            wanted = set(targets)
+            kernel.built.update(wanted if built else ())
+            if new := sorted(wanted - kernel.asked):
+                kernel.asked.update(new)
+                self._total += len(new)
+                self._pending.append(self._threads.submit(self._build, recipe, new))
+
+    def add_llvm_ir(self, source: ForeignIr, targets: Sequence[str]) -> Bundle:
+        key, result = build_from_ir(source, targets, self.store, self.codegen)
+        with self._lock:
+            self._kernels[key] = _Kernel(source.symbol, has_recipe=False)
+            self._take(key, result)
+        return result.bundle
+
+    def include(self, kind: str, key: str) -> None:
+        """Put an entry of the store in the pack as it is."""
+        with self._lock:
+            self._included.add((kind, key))
+
+    def include_helper(self) -> None:
+        """Start on Triton's C helper now, while there may be an idle core. `finish` does it otherwise."""
+        with self._lock:
+            if not self._wants_helper:
+                self._wants_helper = True
+                self._pending.append(self._threads.submit(self._build_helper))
+
+    def note(self, text: str) -> None:
+        with self._lock:
+            self._notes[text] = None
+
+    def wait(self) -> None:
+        """Until every submitted slice is in the store. BuildError if one cannot be."""
+        while self._pending:
+            self._pending.pop().result()
+        if self._failures:
+            raise build.build_error(sorted(self._failures, key=lambda failure: failure[:2]))
+
+    def finish(self, output: str | os.PathLike[str] | None, profiles: Sequence[Profile]) -> BuildReport:
+        """Wait, then write the pack `output` or add to it."""
+        if output is not None and any(kernel.has_recipe for kernel in self._kernels.values()):
+            self.include_helper()
+        self.wait()
+        if output is not None:
+            write_pack(
+                output,
+                self._entries(),
+                builds=local_builds(),
+                profiles=profiles,
+                extend=True,
+                shard=self._shard,
+                lacking=self._left_out,
+            )
+        return self.report(output, profiles)
+
+    def report(self, output: str | os.PathLike[str] | None, profiles: Sequence[Profile]) -> BuildReport:
+        kernels = [kernel.report(key) for key, kernel in self._kernels.items()]
+        return BuildReport(
+            profiles=tuple(profile.name for profile in profiles),
+            targets=targets_of(profiles),
+            codegen=self.codegen.producer,
+            kernels=tuple(sorted(kernels, key=lambda kernel: (kernel.name, kernel.key))),
+            graphs=sum(kind.startswith("graphs/") for kind, _ in self._included),
+            notes=tuple(sorted(self._notes)),
+            output=None if output is None else Path(output),
+            cache=self.store.cache.path,
+            seconds=time.monotonic() - self._started,
+        )
+
+    def _build(self, recipe: Recipe, targets: list[str]) -> None:
+        builder = functools.partial(self._workers.call, build.build_here)
+        result = build.ensure(recipe, targets, self.store, self.codegen, builder)
+        with self._lock:
+            self._take(recipe.key, result)
+            for target, error in result.failed.items():
+                if recipe.covers(target):
+                    self._failures.append((recipe.name, target, error))
+                else:
+                    self._left_out.add((recipe.key, target))
+                    self._notes[
+                        f"{recipe.name} is left out for {target}, so record it there: {recipe.limit}"
+                    ] = None
+            self._done += len(targets)
+            self.progress.update("slices", self._done, self._total)
+
+    def _take(self, key: str, result: build.KernelResult) -> None:
+        kernel = self._kernels[key]
+        kernel.built.update(result.built)
+        kernel.rejections.update({target: why["message"] for target, why in result.bundle.rejections.items()})
+        for each in result.bundle.slices:
+            kernel.slices[each.target] = (len(each.code), each.producer)
+            if note := each.metadata.get("note"):
+                self._notes[f"{kernel.name} for {each.target} is by {each.producer}: {note}"] = None
+        for target, why in result.bundle.rejections.items():
+            cause = why["message"].strip().rpartition("\n")[2]
+            self._notes[f"Triton refuses a config of {kernel.name} on {target}, as a node would: {cause}"] = (
+                None
+            )
+
+    def _build_helper(self) -> None:
+        try:
+            self.include(HELPERS, ensure_helper(self.store))
+        except (BuildError, OSError) as error:
+            self.note(f"each node will need a C compiler, for Triton's helper: {error}")
+
+    def _entries(self) -> Iterator[tuple[str, str, bytes]]:
+        for kind, key in sorted(self._included):
+            yield kind, key, self._stored(kind, key)
+        for key, kernel in self._kernels.items():
+            if targets := {*kernel.slices, *kernel.rejections}:
+                bundle = build.look_up(key, targets, self.store, self.codegen)
+                if bundle is None or set(build.answered(bundle)) != targets:
+                    raise self._lost(kernel.name)
+                yield KERNELS, key, bundle.to_bytes()
+                if kernel.has_recipe:
+                    yield RECIPES, key, self._stored(RECIPES, key)
+
+    def _stored(self, kind: str, key: str) -> bytes:
+        if (data := self.store.get(kind, key)) is None:
+            raise self._lost(f"{kind}/{key}")
+        return data
+
+    def _lost(self, name: str) -> BuildError:
+        return BuildError(
+            f"{name} was built, but the cache at {self.store.cache.path} does not have it",
+            hint="check that it has room and that nothing clears it, and build again",
+        )

@@ -1,0 +1,65 @@
+"""The pipeline for one slice: recipe -> LLVM IR -> code object, checked."""
+
+from dataclasses import replace
+
+from torchext.bundle import Slice, check_code_object
+from torchext.compiler import lowering
+from torchext.compiler.codegen import Codegen, embedded_producer
+from torchext.compiler.identity import triton_version
+from torchext.compiler.llvm_ir import LlvmIr
+from torchext.compiler.pressure import Pressure
+from torchext.compiler.recipe import Recipe
+from torchext.compiler.respell import respell
+from torchext.compiler.toolchain import Toolchain
+from torchext.errors import BuildError, BundleError
+
+
+def build_slice(recipe: Recipe, target: str, codegen: Codegen) -> Slice:
+    return compile_ir(lowering.emit_llvm_ir(recipe, target), codegen)
+
+
+def compile_ir(source: LlvmIr, codegen: Codegen) -> Slice:
+    if codegen.toolchain is None:
+        return _by_triton(source)
+    try:
+        built = _by_clang(source, codegen.toolchain)
+    except (BuildError, BundleError) as error:
+        if codegen.name == "auto":
+            reason = next((line for line in error.evidence if "error" in line), error.message)
+            return _noted(_by_triton(source), f"{codegen.producer} could not build it: {reason}")
+        raise BuildError(
+            f"{codegen.producer} cannot build the LLVM IR of Triton {triton_version()}",
+            evidence=[str(error)],
+            hint="use a newer clang, or --codegen auto, which leaves such slices to Triton's own LLVM",
+        ) from None
+    return _better(built, source) if codegen.name == "auto" else built
+
+
+def _by_triton(source: LlvmIr) -> Slice:
+    return _checked(lowering.emit_code_object(source), source, embedded_producer())
+
+
+def _by_clang(source: LlvmIr, toolchain: Toolchain) -> Slice:
+    text = respell(source.text, toolchain.major, contract=source.options["enable_fp_fusion"])
+    relocatable = toolchain.compile(text, source.target, lowering.target_features(source.target))
+    return _checked(lowering.link(relocatable), source, toolchain.producer)
+
+
+def _checked(code: bytes, source: LlvmIr, producer: str) -> Slice:
+    check_code_object(code, source.launch, source.target, source.signature)
+    return Slice(source.target, code, source.launch, producer, {"triton": dict(source.metadata)})
+
+
+def _better(by_clang: Slice, source: LlvmIr) -> Slice:
+    """Where clang's slice spills or its registers limit occupancy, Triton's LLVM gets a try too."""
+    ours = Pressure.of(by_clang)
+    if not ours.spilt and not ours.limited_by_registers:
+        return by_clang
+    by_triton = _by_triton(source)
+    if shortfall := ours.shortfall(Pressure.of(by_triton)):
+        return _noted(by_triton, f"{by_clang.producer} {shortfall}")
+    return by_clang
+
+
+def _noted(built: Slice, note: str) -> Slice:
+    return replace(built, metadata={**built.metadata, "note": note})

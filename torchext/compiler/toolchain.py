@@ -1,0 +1,169 @@
+"""Finding clang and clang-offload-bundler, proving that they work, and running them."""
+
+import functools
+import glob
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchext import settings
+from torchext.bundle import Bundle, Launch, Slice
+from torchext.compiler.respell import TRIPLE
+from torchext.errors import BuildError, TorchextError
+from torchext.processes import describe_exit
+
+_SECONDS_TO_PROBE = 60
+_SECONDS_TO_COMPILE = 1800
+_PROBE = (
+    f'target triple = "{TRIPLE}"\ndefine amdgpu_kernel void @probe(ptr addrspace(1) %p) {{\n  ret void\n}}\n'
+)
+# clang would take flags from these, and the same inputs would no longer give the same code.
+_HIDDEN_VARIABLES = ("CCC_OVERRIDE_OPTIONS", "OFFLOAD_BUNDLER_COMPRESS")
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    clang: str
+    bundler: str
+    version: str
+
+    @property
+    def major(self) -> int:
+        return int(self.version.partition(".")[0])
+
+    @property
+    def producer(self) -> str:
+        return f"clang {self.version}"
+
+    def compile(self, text: str, target: str, features: Sequence[str] = (), optimise: bool = False) -> bytes:
+        """A relocatable object. Triton's IR is optimised already, so by default only the back end runs."""
+        flags = [
+            *("--no-default-config", "-target", TRIPLE, f"-mcpu={target}", "-nogpulib", "-O3"),
+            *("-mcode-object-version=5", "-fverify-intermediate-code", "-fno-crash-diagnostics"),
+            *("-fno-addrsig", "-fdebug-compilation-dir=.", "-mllvm", "-trap-unreachable", "-w"),
+            *(() if optimise else ("-Xclang", "-disable-llvm-passes")),
+            *(flag for feature in features for flag in ("-Xclang", "-target-feature", "-Xclang", feature)),
+        ]
+        return run_tool([self.clang, *flags, "-c", "-x", "ir", "-", "-o", "-"], text.encode(), self.producer)
+
+    def fuse(self, bundle: Bundle) -> bytes:
+        entries = bundle.entries()
+        with tempfile.TemporaryDirectory(prefix="torchext-") as directory:
+            inputs = [Path(directory, str(index)) for index in range(len(entries))]
+            for path, (_, data) in zip(inputs, entries, strict=True):
+                path.write_bytes(data)
+            command = [
+                *(self.bundler, "--type=o", "--bundle-align=4096", "--output=-"),
+                f"--targets={','.join(name for name, _ in entries)}",
+                *(f"--input={path}" for path in inputs),
+            ]
+            fused = run_tool(command, b"", "clang-offload-bundler")
+        # The bundler has been known to drop an entry and report success.
+        if Bundle.from_bytes(fused).entries() != entries:
+            raise BuildError(f"{self.bundler} did not keep every slice of {bundle.name}")
+        return fused
+
+
+@dataclass(frozen=True)
+class Candidate:
+    clang: str
+    toolchain: Toolchain | None
+    reason: str = ""  # why it was rejected
+
+
+def run_tool(command: Sequence[str], stdin: bytes, label: str, seconds: float = _SECONDS_TO_COMPILE) -> bytes:
+    environ = {name: value for name, value in os.environ.items() if name not in _HIDDEN_VARIABLES}
+    environ["LLVM_DISABLE_SYMBOLIZATION"] = "1"  # a crash would spend seconds on its stack trace
+    try:
+        done = subprocess.run(
+            command, input=stdin, capture_output=True, timeout=seconds, env=environ, check=False
+        )
+    except subprocess.TimeoutExpired:
+        raise BuildError(f"{label} did not finish in {seconds:.0f} s") from None
+    except OSError as error:
+        raise BuildError(f"{label} cannot be started: {error.strerror}") from None
+    if done.returncode:
+        message = re.split(r"PLEASE submit|Stack dump", done.stderr.decode(errors="replace"))[0]
+        raise BuildError(f"{label} {describe_exit(done.returncode)}", evidence=excerpt(message))
+    return done.stdout
+
+
+def excerpt(output: str, lines: int = 6) -> list[str]:
+    return [line[:240] for line in output.splitlines() if line.strip(" ^~|")][:lines]
+
+
+def find_toolchain() -> Toolchain | None:
+    return next((found.toolchain for found in survey() if found.toolchain), None)
+
+
+def survey() -> Iterator[Candidate]:
+    """Each clang on this machine, best first, probed as its turn comes."""
+    return map(_probe, _clangs())
+
+
+def find_tool(name: str) -> str | None:
+    """An LLVM tool such as llvm-objdump, from the best toolchain that has it."""
+    return next(filter(None, (_beside(clang, name) for clang in _clangs())), shutil.which(name))
+
+
+def _clangs() -> list[str]:
+    if chosen := settings.text(settings.CLANG):
+        chosen = os.path.expanduser(chosen)
+        return [
+            os.path.abspath(
+                os.path.join(chosen, "clang") if os.path.isdir(chosen) else shutil.which(chosen) or chosen
+            )
+        ]
+    roots = [*filter(None, map(settings.text, ("ROCM_HOME", "ROCM_PATH"))), "/opt/rocm", *_rocm_wheels()]
+    rocm = [os.path.join(root, bin, "clang") for root in roots for bin in ("llvm/bin", "lib/llvm/bin")]
+    on_path = [
+        path
+        for directory in os.get_exec_path()
+        for path in sorted(glob.glob(os.path.join(glob.escape(os.path.abspath(directory)), "clang*")))
+        if re.fullmatch(r"clang(-\d+)?", os.path.basename(path))
+    ]
+    distinct: dict[str, str] = {}
+    for path in (*rocm, *sorted(on_path, key=_apparent_version, reverse=True)):
+        if os.access(path, os.X_OK):
+            distinct.setdefault(os.path.realpath(path), path)
+    return list(distinct.values())
+
+
+def _rocm_wheels() -> list[str]:
+    specs = map(importlib.util.find_spec, ("_rocm_sdk_devel", "_rocm_sdk_core"))
+    return [location for spec in specs if spec for location in spec.submodule_search_locations or ()]
+
+
+def _apparent_version(clang: str) -> int:
+    """The newest clang reads the most of Triton's IR."""
+    return max(map(int, re.findall(r"(?:clang|llvm)-(\d+)", f"{clang} {os.path.realpath(clang)}")), default=0)
+
+
+def _beside(clang: str, name: str) -> str | None:
+    suffix = "".join(re.findall(r"-\d+$", clang))
+    places = (Path(clang).with_name(name + suffix), Path(clang).resolve().with_name(name))
+    return next((str(path) for path in places if os.access(path, os.X_OK)), None)
+
+
+@functools.cache
+def _probe(clang: str) -> Candidate:
+    try:
+        banner = run_tool([clang, "--version"], b"", "it", _SECONDS_TO_PROBE).decode(errors="replace")
+        if not (version := re.search(r"clang version (\d+\.\d+\.\d+)", banner)):
+            return Candidate(clang, None, "it does not say that it is clang")
+        if not (bundler := _beside(clang, "clang-offload-bundler")):
+            return Candidate(clang, None, "it has no clang-offload-bundler beside it")
+        toolchain = Toolchain(clang, bundler, version[1])
+        code = toolchain.compile(_PROBE, "gfx942")
+        toolchain.fuse(
+            Bundle("probe", (), (Slice("gfx942", code, Launch("probe", 1, 64, 0), toolchain.producer),))
+        )
+    except (TorchextError, OSError) as error:
+        return Candidate(clang, None, str(error))
+    return Candidate(clang, toolchain)

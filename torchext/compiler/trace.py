@@ -1,0 +1,117 @@
+"""Runs Triton's front end for one target, and notes every question that it asks about that target.
+
+The front end learns of its target in three ways: the options, the back end's helper functions, and
+the active driver (`tl.target_info`). Another target that gives the same answers gets the same output.
+"""
+
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from triton._C.libtriton import ir
+from triton.compiler import CompilationError
+from triton.compiler.compiler import filter_traceback
+from triton.runtime import driver
+
+from torchext.compiler.options import backend_of, gpu_target
+from torchext.patching import Patches
+
+# A question takes a target and its options. Each is kept with the answer that the traced target gave.
+Question = Callable[[str, Any], Any]
+
+_DIRECTORY = re.compile(r'(?<=loc\(")[^"]*/(?=[^"/]*":\d)')
+# Inductor names a kernel's file after a hash that covers the device's index and properties.
+_GENERATED_MODULE = re.compile(r"\bc[a-z2-7]{51}(?=[.:])")
+_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+@dataclass(frozen=True)
+class Trace:
+    text: str  # MLIR with no directory in it; empty if the kernel was refused
+    error: Exception | None
+    answers: dict[Any, tuple[Question, Any]]
+
+    @property
+    def rejection(self) -> dict[str, str]:
+        causes, cause = [], self.error
+        while isinstance(cause, CompilationError):
+            causes.append(cause)
+            cause = cause.__cause__  # type: ignore[assignment]
+        innermost = causes[-1] if causes else self.error
+        return {
+            "type": type(innermost).__name__,
+            "message": "\n".join(map(str, filter(None, [innermost, cause]))),
+        }
+
+    def holds_for(self, target: str, options: Any) -> bool:
+        return all(ask(target, options) == answer for ask, answer in self.answers.values())
+
+
+def new_context(target: str) -> Any:
+    context = ir.context()
+    ir.load_dialects(context)
+    backend_of(target).load_dialects(context)
+    return context
+
+
+def trace_front_end(src: Any, target: str, options: Any) -> Trace:
+    answers: dict[Any, tuple[Question, Any]] = {}
+
+    def answer(topic: Any, ask: Question) -> Any:
+        if topic not in answers:
+            answers[topic] = (ask, ask(target, options))
+        return answers[topic][1]
+
+    class WatchedOptions:
+        def __getattr__(self, name: str) -> Any:
+            return answer(name, lambda _, resolved: getattr(resolved, name))
+
+    def watched_helper(name: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: answer(
+            object(),
+            lambda t, resolved: backend_of(t).get_codegen_implementation(resolved)[name](*args, **kwargs),
+        )
+
+    helpers = {name: watched_helper(name) for name in backend_of(target).get_codegen_implementation(options)}
+    modules = answer("<modules>", lambda t, _: backend_of(t).get_module_map())
+    context = new_context(target)
+    try:
+        with _driver_reporting(lambda: answer("<driver>", lambda t, _: gpu_target(t))):
+            module = src.make_ir(gpu_target(target), WatchedOptions(), helpers, modules, context)
+    except CompilationError as error:
+        filter_traceback(error)
+        return Trace("", error, answers)
+    return Trace(_GENERATED_MODULE.sub("inductor", _DIRECTORY.sub("", str(module))), None, answers)
+
+
+@contextmanager
+def _driver_reporting(current_target: Callable[[], Any]) -> Iterator[None]:
+    """`tl.target_info` asks the active driver, not `target=`. Other threads keep the real driver."""
+    tracing_thread = threading.get_ident()
+
+    def active(original: Any) -> property:
+        class Driver:
+            get_current_target = staticmethod(current_target)
+
+            def __getattr__(self, name: str) -> Any:
+                return getattr(original.fget(driver), name)
+
+        return property(
+            lambda config: Driver() if threading.get_ident() == tracing_thread else original.fget(config)
+        )
+
+    with _lock, Patches() as patches:
+        patches.wrap(type(driver), "active", active)
+        yield

@@ -1,0 +1,88 @@
+"""The two places where Triton is patched. It has no official hook that can skip a compile."""
+
+import functools
+import importlib.machinery
+import importlib.util
+import inspect
+import types
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import triton
+from triton.backends.amd import driver as amd_driver
+from triton.compiler import compiler
+from triton.runtime import driver
+
+from torchext.compiler import driver_helper
+from torchext.compiler.memory_file import open_memory_file
+from torchext.compiler.options import gpu_target
+from torchext.patching import MissingHookPoint, Patches, require
+from torchext.store import Store
+
+Compile = Callable[[Any, Any, Mapping[str, Any] | None], Any]
+
+
+@functools.cache
+def _compile_function() -> tuple[Any, Any]:
+    """Triton's function, under whatever other tools have wrapped around it, and an unpatched copy."""
+    for module in (compiler, triton.compiler, triton):
+        function = inspect.unwrap(require(module, "compile"))
+        if getattr(function, "__globals__", None) is vars(compiler):
+            require(module, "compile", ["src", "target", "options"])
+            copy = types.FunctionType(function.__code__, vars(compiler), "compile", function.__defaults__)
+            copy.__kwdefaults__ = function.__kwdefaults__
+            return function, copy
+    raise MissingHookPoint("another tool has replaced triton.compile")
+
+
+def stock_compile(src: Any, target: str, options: Mapping[str, Any] | None) -> Any:
+    return _compile_function()[1](src, gpu_target(target), options)
+
+
+def redirect_compile(patches: Patches, serve: Compile) -> None:
+    """Sends AMD compiles to `serve`, and the others on to Triton.
+
+    The function's code is replaced, not its name: programs import it by name, and each JITFunction keeps it.
+    """
+    function, stock = _compile_function()
+
+    def route(src: Any, target: Any = None, options: Any = None, *more: Any, **named: Any) -> Any:
+        chosen = driver.active.get_current_target() if target is None else target
+        if getattr(chosen, "backend", None) == "hip":
+            return serve(src, chosen, options)
+        return stock(src, target, options, *more, **named)
+
+    patches.set(function, "__kwdefaults__", {"_route": route})
+    patches.set(function, "__dict__", {**vars(function), "__signature__": inspect.signature(stock)})
+    patches.set(function, "__code__", _forward.__code__)
+
+
+def _forward(*arguments: Any, _route: Callable[..., Any], **named: Any) -> Any:
+    return _route(*arguments, **named)
+
+
+def serve_driver_helper(patches: Patches, store: Callable[[], Store | None]) -> None:
+    """Loads Triton's C helper from the store, and from memory: a temporary directory may be noexec."""
+
+    def wrap(compile_module: Callable[..., Any]) -> Callable[..., Any]:
+        def load_or_compile(src: str, name: str, *more: Any, **named: Any) -> Any:
+            if name == driver_helper.MODULE and (current := store()):
+                helper = current.get(driver_helper.HELPERS, driver_helper.helper_key())
+                if library := helper and driver_helper.filled_in(helper, src):
+                    with suppress(ImportError, OSError):  # as under an older C library; Triton builds its own
+                        return _load_extension(name, library)
+            return compile_module(src, name, *more, **named)
+
+        return load_or_compile
+
+    patches.wrap(amd_driver, "compile_module_from_src", wrap, needs=["src", "name"])
+
+
+def _load_extension(name: str, library: bytes) -> types.ModuleType:
+    # The descriptor stays open: the dynamic loader would take a later file of that number for this one.
+    _, path = open_memory_file(library)
+    loader = importlib.machinery.ExtensionFileLoader(name, str(path))
+    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, loader, origin=str(path)))
+    loader.exec_module(module)
+    return module
