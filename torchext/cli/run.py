@@ -1,0 +1,82 @@
+"""torchext run: a command, a server or a training job on top of packs."""
+
+import argparse
+import contextlib
+import sys
+
+from torchext import runners
+from torchext.cli.main import Parser
+from torchext.cli.result import Result, printable
+from torchext.errors import UsageError
+from torchext.runners.registry import declared_options, load_runner
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [RUNNER] [OPTION ...] -- ARG ..."
+    _add_shared(parser)
+    parser.add_argument(
+        "rest",
+        nargs=argparse.REMAINDER,
+        metavar="RUNNER",
+        help="vllm, sglang, primus, neuron or another package's, each with a --help of its own; "
+        "without one, ARG ... is the command",
+    )
+
+
+def _add_shared(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--pack", action="append", default=[], help="a pack to serve, by path or URL; may be repeated"
+    )
+    parser.add_argument("--strict", action="store_true", help="make a miss an error")
+    parser.add_argument("--dry-run", action="store_true", help="print the plan and run nothing")
+    parser.add_argument("--arch", metavar="GPU", help="plan for a node of this GPU")
+    parser.add_argument("--gpus", type=int, metavar="N", help="how many that node has (default: 8)")
+    parser.add_argument("--log", metavar="FILE", default=True, help="append the output to this file")
+    parser.add_argument("--no-log", dest="log", action="store_false", help="keep no log")
+
+
+def run(args: argparse.Namespace) -> Result:
+    split = args.rest.index("--") if "--" in args.rest else len(args.rest)
+    name, *words = args.rest[:split] or ["command"]
+    runner = load_runner(name)
+    parser = Parser(prog=f"torchext run {name}", description=runner.__doc__)
+    _add_shared(parser)
+    runner.add_arguments(parser)
+    _, unknown = parser.parse_known_args(words, args)
+    if unknown:
+        raise UsageError(
+            f"unrecognized arguments: {' '.join(unknown)}",
+            hint=f"the program's own arguments go after --; see {parser.prog} --help",
+        )
+    plan = runners.plan(
+        name,
+        args.rest[split + 1 :],
+        packs=args.pack,
+        strict=args.strict,
+        system=runners.detect(args.arch, args.gpus),
+        **{option: getattr(args, option) for option in declared_options(runner)},
+    )
+    if args.dry_run:
+        return Result({"runner": name, "plan": plan.to_json()}, str(plan).splitlines())
+    outcome = runners.run(plan, log=args.log, stdout=2 if args.json else 1)
+    _report(outcome)
+    document = {
+        "runner": name,
+        "plan": plan.to_json(),
+        "exit_code": outcome.exit_code,
+        "stats": outcome.stats.to_json(),
+        "log": outcome.log and str(outcome.log),
+        "checkpoints": outcome.checkpoints and str(outcome.checkpoints),
+    }
+    return Result(document, exit_code=outcome.exit_code)
+
+
+def _report(outcome: runners.Outcome) -> None:
+    """On stderr, since stdout is the command's."""
+    places = {"log": outcome.log, "checkpoints": outcome.checkpoints}
+    with contextlib.suppress(OSError):  # the exit code is returned even if the terminal has gone
+        for line in [
+            *(f"{name} in {path}" for name, path in places.items() if path),
+            outcome.stats.summary(),
+        ]:
+            print(printable(f"torchext: {line}"), file=sys.stderr)

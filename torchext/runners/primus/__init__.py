@@ -1,0 +1,1 @@
+"""Primus, AMD's launcher for TorchTitan and Megatron."""

@@ -1,0 +1,230 @@
+"""The short job file. Values are read as they were typed, so a name of 007 or a time of 4:00 survives."""
+
+import math
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from torchext import settings
+from torchext.errors import UsageError, nearest
+from torchext.runners.primus.document import Tree, construct, expand, explaining, flatten, nest, read_node
+
+FRAMEWORKS = ("torchtitan", "megatron")
+LAUNCHERS = ("direct", "container", "slurm", "slurm-direct")
+
+
+@dataclass(frozen=True)
+class Job:
+    # What to train: an existing experiment, or the keys after it.
+    experiment: Path | None = None
+    name: str | None = None
+    framework: str | None = None
+    model: str | None = None
+    data: str | None = None
+    mock_data: bool | None = None
+    steps: int | None = None
+    micro_batch_size: int | None = None
+    global_batch_size: int | None = None
+    seq_len: int | None = None
+    lr: float | None = None
+    checkpoint_interval: int | None = None
+    workspace: Path | None = None
+    # The rest holds for both.
+    overrides: Tree = field(default_factory=dict)
+    launcher: str = "direct"
+    nodes: int = 1
+    gpus_per_node: int | None = None
+    image: str | None = None
+    volumes: tuple[str, ...] = ()
+    slurm: tuple[str, ...] = ()
+    env: dict[str, str] = field(default_factory=dict)
+
+
+_KEYS = [item.name for item in fields(Job)]
+_TRAINING_KEYS = _KEYS[_KEYS.index("name") : _KEYS.index("overrides")]
+
+
+def read_job(path: Path, environ: Mapping[str, str]) -> Job:
+    """A file that is itself an experiment stands for the job that names it."""
+    node = read_node(path)
+    if any(key.value in ("modules", "extends", "exp_name") for key, _ in node.value):
+        return Job(experiment=path)
+    with explaining(path):
+        values = _Reader(path, environ).job(node)
+    if "experiment" in values:
+        if clashing := [key for key in _TRAINING_KEYS if key in values]:
+            raise UsageError(
+                f"{path} names an experiment, which already decides {', '.join(clashing)}",
+                hint="change the experiment's settings under 'overrides'",
+            )
+        return Job(**values)
+    if lacking := [key for key in ("name", "framework", "model") if key not in values]:
+        raise UsageError(
+            f"{path} lacks {', '.join(lacking)}",
+            hint="a job needs name, framework and model, or else an experiment",
+        )
+    if values["framework"] == "megatron" and "data" in values:  # always a path there, less its suffix
+        values["data"] = re.sub(r"\.(bin|idx)$", "", os.path.abspath(path.parent / values["data"]))
+    return Job(**{"workspace": path.parent / "output", **values})
+
+
+class _Reader:
+    """One method for each kind of value. Each raises ValueError with what it expected."""
+
+    def __init__(self, path: Path, environ: Mapping[str, str]) -> None:
+        self._path, self._environ = path, environ
+
+    def job(self, node: yaml.Node) -> dict[str, Any]:
+        readers: dict[str, Callable[[yaml.Node], Any]] = {
+            "experiment": self.path,
+            "name": self.name,
+            "framework": lambda value: self.choice(value, FRAMEWORKS),
+            "model": self.text,
+            "data": self.data,
+            "mock_data": self.flag,
+            "lr": self.rate,
+            "workspace": self.path,
+            "overrides": self.overrides,
+            "launcher": lambda value: self.choice(value, LAUNCHERS),
+            "image": self.text,
+            "volumes": self.volumes,
+            "slurm": lambda value: tuple(word for line in self.lines(value) for word in shlex.split(line)),
+            "env": self.env,
+        }
+        values = {}
+        for key, where, value in self._entries(node, _fold):
+            if key not in _KEYS:
+                guess = nearest(key, _KEYS)
+                raise UsageError(
+                    f"{where}: unknown key {key!r}",
+                    evidence=[f"keys: {', '.join(_KEYS)}"],
+                    hint=f"did you mean {guess}?" if guess else "Primus's own settings go under 'overrides'",
+                )
+            try:
+                if not value.tag.endswith(":null"):
+                    values[key] = readers.get(key, self.count)(value)
+            except UsageError:
+                raise
+            except ValueError as error:
+                shown = f" is {value.value!r}" if isinstance(value, yaml.ScalarNode) else ""
+                raise UsageError(f"{where}: {key}{shown}: {error}") from None
+        return values
+
+    def _entries(self, node: yaml.Node, fold: Callable[[str], str]) -> Iterator[tuple[str, str, yaml.Node]]:
+        if not isinstance(node, yaml.MappingNode):
+            raise ValueError("expected indented 'key: value' lines")
+        seen = set()
+        for key, value in node.value:
+            name, where = fold(str(key.value)), f"{self._path}, line {key.start_mark.line + 1}"
+            if name in seen:
+                raise UsageError(f"{where}: {name} is given twice", hint="keep one")
+            seen.add(name)
+            yield name, where, value
+
+    def text(self, node: yaml.Node) -> str:
+        if not isinstance(node, yaml.ScalarNode):
+            raise ValueError("expected a single value")
+        text = expand(node.value, self._environ).strip()
+        if not text or not text.isprintable():
+            raise ValueError("expected one line of text")
+        return text
+
+    def name(self, node: yaml.Node) -> str:
+        if not re.fullmatch(r"\w[\w.+-]*", name := self.text(node)):
+            raise ValueError("expected letters, digits, dots and dashes, since it names a directory")
+        return name
+
+    def path(self, node: yaml.Node) -> Path:
+        return Path(os.path.abspath(self._path.parent / os.path.expanduser(self.text(node))))
+
+    def data(self, node: yaml.Node) -> str:
+        text = self.text(node)
+        return str(self.path(node)) if "/" in text or text in (".", "~") else text
+
+    def choice(self, node: yaml.Node, choices: tuple[str, ...]) -> str:
+        text = _fold(self.text(node)).replace("_", "-")
+        if text not in choices:
+            guess = nearest(text, choices)
+            raise ValueError(
+                f"expected {' or '.join(choices)}" + (f"; did you mean {guess}?" if guess else "")
+            )
+        return text
+
+    def flag(self, node: yaml.Node) -> bool:
+        text = self.text(node).lower()
+        if text not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+            raise ValueError("expected true or false")
+        return text in ("true", "yes", "on", "1")
+
+    def count(self, node: yaml.Node) -> int:
+        # 1.000 and 1,000 mean other things in other countries.
+        text = self.text(node)
+        if not re.fullmatch(r"[0-9]+(_[0-9]+)*([eE][0-9])?", text) or not 1 <= float(text) < 2**53:
+            raise ValueError("expected a whole number above 0, without separators")
+        return int(float(text))
+
+    def rate(self, node: yaml.Node) -> float:
+        text = self.text(node)
+        if not re.fullmatch(_NUMBER, text) or not 0 < float(text) < math.inf:
+            raise ValueError("expected a number above 0, such as 3e-4 or 0.0003")
+        return float(text)
+
+    def lines(self, node: yaml.Node) -> list[str]:
+        return [self.text(item) for item in (node.value if isinstance(node, yaml.SequenceNode) else [node])]
+
+    def volumes(self, node: yaml.Node) -> tuple[str, ...]:
+        volumes = []
+        for line in self.lines(node):
+            source, _, rest = line.partition(":")
+            if source.startswith((".", "~")):
+                source = os.path.abspath(self._path.parent / os.path.expanduser(source))
+            volumes.append(f"{source}:{rest or source}")  # a lone path would be an empty volume to Docker
+        return tuple(volumes)
+
+    def env(self, node: yaml.Node) -> dict[str, str]:
+        variables = {}
+        for name, where, value in self._entries(node, str.strip):
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+                raise UsageError(f"{where}: {name!r} is not the name of a variable")
+            if name == settings.PACKS:
+                raise UsageError(f"{where}: packs named here would not be mounted", hint="use --pack")
+            variables[name] = self.text(value) if value.value else ""
+        return variables
+
+    def overrides(self, node: yaml.Node) -> Tree:
+        """Primus ignores a key that it does not know, so keys are brought to its spelling."""
+        dotted: Tree = {}
+        for name, where, value in self._entries(node, _fold_override):
+            for key, item in flatten({name: self._setting(value)}).items():
+                if key in dotted:
+                    raise UsageError(f"{where}: {key} is given twice", hint="keep one")
+                dotted[key] = item
+        return nest(dotted)
+
+    def _setting(self, node: yaml.Node) -> Any:
+        if isinstance(node, yaml.MappingNode):
+            return self.overrides(node)
+        if isinstance(node, yaml.SequenceNode):
+            return [self._setting(item) for item in node.value]
+        value = construct(node)
+        plain = isinstance(node, yaml.ScalarNode) and node.style is None
+        # YAML 1.1 takes 3e-4 for text.
+        return float(value) if plain and isinstance(value, str) and re.fullmatch(_NUMBER, value) else value
+
+
+_NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
+
+
+def _fold_override(key: str) -> str:
+    """A few of Primus's keys, such as conv_L_cache, have capitals, but none begins with one."""
+    return ".".join(_fold(part) if part[:1].isupper() else part.replace("-", "_") for part in key.split("."))
+
+
+def _fold(key: str) -> str:
+    return re.sub(r"[\s-]+", "_", key.strip().lower())

@@ -1,0 +1,193 @@
+"""Plans a Primus run: its experiment, its variables, and what a container must be shown."""
+
+import argparse
+import os
+import re
+import shlex
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import yaml
+
+from torchext import settings
+from torchext.errors import UnsupportedError, UsageError
+from torchext.runners.model import Plan, Request, Runner
+from torchext.runners.primus import launch
+from torchext.runners.primus.document import REFERENCE
+from torchext.runners.primus.experiment import Experiment, make_experiment
+from torchext.runners.primus.job import LAUNCHERS, Job, read_job
+from torchext.runners.primus.payload import find_payload
+from torchext.runners.primus.presets import find_presets
+from torchext.runners.process import journal_directory
+from torchext.runners.rccl import advise_channels
+from torchext.runners.system import System, describe, find_program
+from torchext.runtime.journal import Journal
+from torchext.targets import Profile
+
+_TARGETS = ("gfx942", "gfx950")
+_PROGRAMS = {"direct": ("torchrun",), "container": ("docker", "podman")}  # otherwise srun
+
+
+@dataclass(frozen=True)
+class Found:
+    job: Job
+    experiment: Experiment
+    cli: str | None
+    has_launcher: bool
+    directory: Path  # the first run directory that is free
+    payload: dict[str, str | Path]
+    inputs: dict[Path, bool]  # whether each exists here
+
+
+class Primus(Runner[Found]):
+    """Train with Primus (TorchTitan or Megatron) on top of packs."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("job", metavar="FILE", help="a short job file or a Primus experiment")
+        parser.add_argument("--launcher", choices=LAUNCHERS, help="in place of the job's (default: direct)")
+        parser.add_argument("--nodes", type=int, metavar="N", help="in place of the job's (default: 1)")
+
+    def detect(self, request: Request, system: System) -> Found:
+        if request.args:
+            raise UsageError("primus takes no arguments after --", hint="put them in the job's 'overrides'")
+        job = read_job(Path(os.path.abspath(request.options["job"])), system.environ)
+        chosen = {key: request.options[key] for key in ("launcher", "nodes")}
+        job = replace(job, **{key: value for key, value in chosen.items() if value is not None})
+        home = system.setting("PRIMUS_PATH")
+        cli = find_program(os.path.join(home or "", "primus-cli"), system)
+        experiment = make_experiment(job, find_presets(cli), {**system.environ, **job.env}, Path.cwd())
+        programs = _PROGRAMS.get(job.launcher, ("srun",))
+        return Found(
+            job,
+            experiment,
+            cli,
+            any(shutil.which(name, path=system.environ.get("PATH")) for name in programs),
+            _free_directory(experiment.root / "runs", system),
+            find_payload(),
+            {path: os.path.exists(path) for path in experiment.inputs},
+        )
+
+    def plan(self, request: Request, system: System, found: Found) -> Plan:
+        job, experiment = found.job, found.experiment
+        launch.check_launcher(job)
+        launch.check_path(found.directory, "'=:\\")  # Primus pastes the experiment's path into Python
+        if launch.is_remote(job):  # a login node's GPUs say nothing about the partition's
+            system = replace(system, found=())
+        plan = Plan(
+            replace(system, environ={**system.environ, **job.env}),
+            notes=list(experiment.notes),
+            warnings=list(experiment.warnings),
+            directory=found.directory,
+            log=found.directory / "train.log",
+            checkpoints=experiment.checkpoints,
+            remote=launch.is_remote(job),
+            signal_group=True,
+        )
+        plan.serve(request)
+        _advise_gpus(plan, job)
+        _carry_settings(plan, job, experiment)
+        _check_machine(plan, found)
+        _launch(plan, request, found)
+        return replace(plan, system=system)  # the job's own variables are not for this side of a container
+
+
+def _free_directory(runs: Path, system: System) -> Path:
+    # Nodes that are started one by one share the workspace, and must not race for a number.
+    rank = system.setting("NODE_RANK") or ""
+    suffix = f"-node{rank}" if rank.isdecimal() else ""
+    taken = (re.fullmatch(rf"(\d+){suffix}", run.name) for run in runs.glob("*"))
+    return runs / f"{max((int(match[1]) for match in taken if match), default=0) + 1:03}{suffix}"
+
+
+def _advise_gpus(plan: Plan, job: Job) -> None:
+    gpus: tuple[Profile, ...] = plan.system.gpus
+    if others := tuple(gpu for gpu in gpus if gpu.target not in _TARGETS):
+        raise UnsupportedError(
+            f"Primus supports {' and '.join(_TARGETS)}, not {describe(others)}",
+            hint="start the framework yourself, with: torchext run -- torchrun ...",
+        )
+    if job.gpus_per_node:
+        plan.set("GPUS_PER_NODE", str(job.gpus_per_node), "as the job says")
+    elif gpus:
+        plan.advise("GPUS_PER_NODE", str(len(gpus)), "one rank for each visible GPU")
+    if gpus and all(gpu.target == "gfx950" for gpu in gpus):
+        plan.advise("PRIMUS_TURBO_ATTN_V3_ATOMIC_FP32", "0", "gfx950 is faster without fp32 atomics")
+    else:
+        which = "gfx942" if gpus else "the GPU is not known (see --arch), and gfx942"
+        plan.advise("PRIMUS_TURBO_ATTN_V3_ATOMIC_FP32", "1", f"{which} needs fp32 atomics in attention")
+        value = plan.advise("NVTE_CK_IS_V3_ATOMIC_FP32", "1", f"{which} gets infinite gradients without it")
+        if value != "1":
+            plan.warnings.append(
+                f"NVTE_CK_IS_V3_ATOMIC_FP32 is {value}; {which} needs 1 for finite gradients"
+            )
+    if any(gpu.target == "gfx950" for gpu in gpus):
+        plan.advise("RCCL_WARP_SPEED_AUTO", "0", "Primus's own setting for gfx950")
+    ranks = plan.environ.get("GPUS_PER_NODE", "")
+    advise_channels(plan, gpus[: int(ranks)] if ranks.isdecimal() else gpus)
+
+
+def _carry_settings(plan: Plan, job: Job, experiment: Experiment) -> None:
+    """Names the user's variables that Primus would drop or overwrite."""
+    system = plan.system
+    if cache := system.setting(settings.CACHE_DIR):
+        plan.set(settings.CACHE_DIR, os.path.abspath(os.path.expanduser(cache)), "your cache")
+    elif launch.is_contained(job):
+        cache = os.path.join(experiment.tree["workspace"], "torchext-cache")
+        plan.set(settings.CACHE_DIR, cache, "a cache inside the container would be lost with it")
+    # TORCHEXT_CLANG and TORCHEXT_HIP_LIBRARY name this machine's files, and an image has its own.
+    names = [settings.ARCHS, settings.CODEGEN, settings.STRICT]
+    names += [] if launch.is_remote(job) else ["HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"]
+    for name in names:
+        if name not in plan.variables and (value := system.setting(name)):
+            plan.set(name, value, "yours, passed in")
+    visible = system.setting("CUDA_VISIBLE_DEVICES")
+    if visible and not launch.is_remote(job) and "HIP_VISIBLE_DEVICES" not in plan.variables:
+        plan.set("HIP_VISIBLE_DEVICES", visible, "your CUDA_VISIBLE_DEVICES, which Primus would override")
+
+
+def _check_machine(plan: Plan, found: Found) -> None:
+    job, system = found.job, plan.system
+    if not found.cli:
+        plan.lack("primus-cli", "clone AMD-AGI/Primus and set PRIMUS_PATH to it; PyPI's primus is unrelated")
+    if not found.has_launcher and not (job.launcher == "direct" and system.setting("VENV_ACTIVATE")):
+        programs = " or ".join(_PROGRAMS.get(job.launcher, ("srun",)))
+        plan.lack(f"{programs} on PATH", f"the {job.launcher} launcher needs it; see --launcher")
+    if not system.gpus and not plan.remote:
+        plan.lack("an AMD GPU", "run this on a node, or use --launcher slurm")
+    absent = [path for path, exists in found.inputs.items() if not exists]
+    for path in absent:
+        if not any(map(path.is_relative_to, found.experiment.outputs)):
+            plan.warnings.append(f"{path} does not exist on this machine")
+    if keys := launch.unused_keys(job):
+        plan.warnings.append(f"the {job.launcher} launcher does not use the job's {' and '.join(keys)}")
+    image = system.setting("DOCKER_IMAGE")
+    if launch.is_contained(job) and job.image and image not in (None, job.image):
+        plan.warnings.append(f"DOCKER_IMAGE={image} wins over the job's image, {job.image}")
+
+
+def _launch(plan: Plan, request: Request, found: Found) -> None:
+    job, experiment, directory = found.job, found.experiment, found.directory
+    config, script, python = directory / "experiment.yaml", directory / "env.sh", directory / "python"
+    text = yaml.safe_dump(experiment.tree, sort_keys=False, width=1000)
+    plan.write(config, text, "the experiment")
+    # `--env PYTHONPATH=...` would replace the path that Primus sets up for itself.
+    line = f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{shlex.quote(str(python))}\n'
+    plan.write(script, line, "puts the directory below after the training Python's own packages")
+    plan.write(python, found.payload, "torchext and its dependencies, for a Python that lacks them")
+    variables = {**job.env, **plan.environ, **Journal(journal_directory(directory)).environ}
+    # By name, so that a secret that the experiment refers to is not written down.
+    referenced = {match[1] for match in REFERENCE.finditer(text)} & plan.system.environ.keys()
+    names = sorted(referenced - variables.keys()) if launch.is_contained(job) else []
+    mounts = _mounts(plan, request, found) if launch.is_contained(job) else []
+    train = ["train", experiment.stage, "--config", str(config)]
+    plan.command = launch.command(
+        found.cli or "primus-cli", job, variables, [*names, str(script)], mounts, train
+    )
+
+
+def _mounts(plan: Plan, request: Request, found: Found) -> list[str]:
+    # Data is writable because Megatron and Hugging Face keep indexes beside it.
+    written = [*found.experiment.outputs, Path(plan.environ[settings.CACHE_DIR])]
+    written += [path for path, exists in found.inputs.items() if exists]
+    return launch.volumes(found.job, written, request.local_packs)

@@ -1,0 +1,136 @@
+"""Carries a plan out: its files, its log, its command, and the counts of all its processes."""
+
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+from torchext.errors import TorchextError, UnsupportedError, UsageError
+from torchext.runners.child import Log, run_child
+from torchext.runners.model import Content, Plan
+
+if TYPE_CHECKING:
+    from torchext.runtime.stats import Stats
+
+_LOG_SECONDS = 14 * 24 * 3600  # how long a log that nobody named is kept after its last line
+
+
+@dataclass(frozen=True)
+class Outcome:
+    exit_code: int  # 128 plus the signal's number, if one ended the command
+    stats: "Stats"
+    log: Path | None
+    checkpoints: Path | None
+
+
+def run(plan: Plan, *, log: str | os.PathLike[str] | bool = True, stdout: int = 1) -> Outcome:
+    """Runs `plan` to its end.
+
+    `log` is a file to append to, True for the plan's own or a new one, or False for none.
+    `stdout` is the descriptor on which the command's standard output is shown.
+    """
+    from torchext.runtime.journal import Journal
+
+    if plan.lacking:
+        raise UnsupportedError(
+            f"this machine lacks {plan.lacking[0].what}",
+            evidence=[f"it also lacks {lack.what}: {lack.hint}" for lack in plan.lacking[1:]],
+            hint=plan.lacking[0].hint,
+        )
+    for message in plan.warnings:
+        warnings.warn(message, stacklevel=2)
+    with contextlib.ExitStack() as stack:
+        named = None if isinstance(log, bool) else stack.enter_context(_open_named_log(Path(log)))
+        directory = _create_run(plan, stack)
+        file = _open_own_log(plan) if log is True else named
+        writer = Log(stack.enter_context(file)) if file else None
+        if writer:
+            writer.write(os.fsencode(f"{plan}\n\n"))
+        journal_directory(directory).mkdir()
+        journal = Journal(journal_directory(directory))
+        environ = {**plan.system.environ, **plan.environ, **journal.environ}
+        sys.stdout.flush()
+        try:
+            exit_code = run_child(plan.command, environ, writer, stdout=stdout, group=plan.signal_group)
+        except OSError as error:
+            raise UnsupportedError(
+                f"{plan.command[0]} cannot be started",
+                evidence=[error.strerror or str(error)],
+                hint="a script needs a #! line that names an installed interpreter",
+            ) from None
+        stats = journal.stats()
+        if writer:
+            writer.write(os.fsencode(f"torchext: {stats.summary()}\n"))
+        return Outcome(exit_code, stats, Path(file.name) if file else None, plan.checkpoints)
+
+
+def journal_directory(run_directory: Path) -> Path:
+    return run_directory / "journal"
+
+
+def _create_run(plan: Plan, stack: contextlib.ExitStack) -> Path:
+    """Writes the plan's files, and returns the run's directory."""
+    try:
+        if directory := plan.directory:
+            directory.mkdir(parents=True)
+        else:
+            scratch = tempfile.TemporaryDirectory(prefix="torchext-run-", ignore_cleanup_errors=True)
+            directory = Path(stack.enter_context(scratch))
+        for file in plan.files:
+            _create(file.path, file.content)
+    except FileExistsError as error:
+        raise TorchextError(
+            f"{error.filename} exists, and nothing is overwritten",
+            hint="if another run took it after this plan was made, start again",
+        ) from None
+    except OSError as error:
+        raise TorchextError(
+            "the files of this run cannot be written", evidence=[str(error)], hint="choose a writable place"
+        ) from None
+    return directory
+
+
+def _create(path: Path, content: Content) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, Mapping):
+        for name, entry in content.items():
+            _create(path / name, entry)
+    elif isinstance(content, Path) and content.is_dir():
+        shutil.copytree(content, path, ignore=shutil.ignore_patterns("__pycache__"))
+    else:
+        with path.open("xb") as file:
+            file.write(content.read_bytes() if isinstance(content, Path) else os.fsencode(content))
+
+
+def _open_named_log(path: Path) -> BinaryIO:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path.absolute().open("ab", buffering=0)
+    except OSError as error:
+        raise UsageError(f"the log {path} cannot be written", evidence=[str(error)]) from None
+
+
+def _open_own_log(plan: Plan) -> BinaryIO | None:
+    if plan.log:
+        return _open_named_log(plan.log)
+    from platformdirs import user_log_path
+
+    directory = user_log_path("torchext")
+    name = f"run-{time.strftime('%Y%m%d-%H%M%S')}-{os.uname().nodename}-{os.getpid()}.log"
+    try:
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for old in directory.glob("run-*.log"):
+            with contextlib.suppress(OSError):
+                if time.time() - old.stat().st_mtime > _LOG_SECONDS:
+                    old.unlink()
+        return (directory / name).open("ab", buffering=0)
+    except OSError as error:
+        warnings.warn(f"this run has no log, unless --log names one: {error}", stacklevel=3)
+        return None
