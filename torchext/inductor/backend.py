@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torchext
+from torchext.inductor.attach import attach
 from torchext.inductor.fleet import fleet, is_rocm_node, local_profiles
 from torchext.inductor.forecast.spool import Forecast
 from torchext.inductor.graphs import GraphCache, compile_graph, survey
@@ -64,7 +64,9 @@ class _Backend:
 def _server() -> Any:
     """The hook's server. None where this Triton cannot be hooked, which `enable` has warned of."""
     if hook.active() is None:
-        torchext.enable()
+        hook.enable()
+        if hook.active() is not None:
+            attach()
     return hook.active()
 
 

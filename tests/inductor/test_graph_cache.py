@@ -1,0 +1,345 @@
+"""Graphs built on fake CPU tensors and served to real ones, which two virtual GPUs cannot show."""
+
+import logging
+
+import pytest
+import torch
+from torch import nn
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.fx_passes import pad_mm
+from torch._subclasses import FakeTensorMode
+from torch.nn import functional as F
+
+from support.inductor_cpu import shared_inductor_cache  # noqa: F401
+from torchext import StrictMiss, UnsupportedError, stats
+from torchext.inductor.graphs import GraphCache, cache, compile_graph, entry, key
+from torchext.store import Store
+from torchext.targets import PROFILES, Builds
+
+MI300X = PROFILES["mi300x"]
+
+
+class Net(nn.Module):
+    def __init__(self, width=8):
+        super().__init__()
+        self.first, self.second = nn.Linear(8, width, bias=False), nn.Linear(width, 8, bias=False)
+
+    def forward(self, x):
+        return self.second(self.first(x))
+
+
+class Gated(Net):
+    def forward(self, x):
+        return self.second(self.first(x).tanh() * torch.tensor([1.0, 2, 3, 4, 5, 6, 7, 8, 9])[:8])
+
+
+def build(graphs, make, *shape, dynamic=False, **compile_arguments):
+    """Record a model's graph from fake tensors."""
+
+    def backend(gm, inputs):
+        compile_graph(gm, inputs, graphs, **compile_arguments)
+        return gm.forward
+
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        model, x = make(), torch.empty(shape or (4, 8))
+    if dynamic:
+        torch._dynamo.mark_dynamic(x, 0)
+    torch.compiler.reset()
+    torch.compile(model, backend=backend)(x)
+
+
+def serve(graphs, model, *inputs, **compile_arguments):
+    """The model's result, and the misses that it took as {reason: detail}."""
+    before = stats()
+    torch.compiler.reset()
+    result = torch.compile(
+        model, backend=lambda gm, inputs: compile_graph(gm, inputs, graphs, **compile_arguments)
+    )(*inputs)
+    after = stats()
+    reasons = [
+        reason for reason, count in after.graph_misses.items() if count > before.graph_misses.get(reason, 0)
+    ]
+    assert after.graph_hits - before.graph_hits == (0 if reasons else 1)
+    return result, {miss.reason: miss.detail for miss in after.details if miss.reason in reasons}
+
+
+@pytest.fixture
+def graphs():
+    return GraphCache(Store.open(), MI300X)
+
+
+@pytest.fixture
+def net_graphs(graphs):
+    with torch.no_grad():
+        build(graphs, Net)
+        yield graphs
+
+
+def dynamic_batch(size):
+    x = torch.randn(size, 8)
+    torch._dynamo.mark_dynamic(x, 0)
+    return x
+
+
+def test_graph_from_fake_tensors_gives_eager_results_and_gradients_at_another_size(graphs):
+    build(graphs, Gated, dynamic=True)
+    model, x = Gated(), dynamic_batch(6)
+    result, misses = serve(graphs, model, x)
+    assert not misses
+    torch.testing.assert_close(result, model(x))
+    gradients = torch.autograd.grad(result.square().sum(), model.parameters())
+    torch.testing.assert_close(gradients, torch.autograd.grad(model(x).square().sum(), model.parameters()))
+
+
+def test_retained_graph_runs_backward_twice_whether_compiled_or_served(graphs):
+    def gated(x, weight):
+        return (x @ weight).tanh() @ weight
+
+    x, weight = torch.randn(8, 8), torch.randn(8, 8, requires_grad=True)
+    expected = torch.autograd.grad(gated(x, weight).sum(), weight)
+    for expected_misses in (["never seen"], []):
+        result, misses = serve(graphs, gated, x, weight)
+        assert list(misses) == expected_misses
+        for _ in range(2):
+            torch.testing.assert_close(torch.autograd.grad(result.sum(), weight, retain_graph=True), expected)
+    stored, _ = entry.Entry.from_bytes(graphs.store.get(*graphs.recorded[0])).load(None)
+    assert stored.runtime_metadata.bw_donated_idxs
+
+
+def guard_on_size(graph):
+    """A pass that reads a size, as Inductor does to choose 32-bit indices: Dynamo knows nothing of it."""
+    for node in graph.find_nodes(op="placeholder"):
+        if isinstance(node.meta["val"], torch.SymInt):
+            bool(node.meta["val"] < 100)
+
+
+class GuardOnSize(CustomGraphPass):
+    __call__ = staticmethod(guard_on_size)
+
+    def uuid(self):
+        return "guard on size"
+
+
+@torch.no_grad()
+def test_shape_outside_the_guards_misses_and_gets_an_entry_of_its_own(graphs):
+    options, model = {"post_grad_custom_post_pass": GuardOnSize()}, Net()
+    build(graphs, Net, dynamic=True, options=options)
+    assert serve(graphs, model, dynamic_batch(99), options=options)[1] == {}
+    x = dynamic_batch(100)
+    result, misses = serve(graphs, model, x, options=options)
+    assert "L['x'].size()[0] <= 99" in misses["outside its guards"]
+    torch.testing.assert_close(result, model(x))
+    for size in (5, 500):
+        assert serve(graphs, model, dynamic_batch(size), options=options)[1] == {}
+
+
+@torch.no_grad()
+def test_served_guards_make_dynamo_compile_again_past_them(graphs):
+    options = {"post_grad_custom_post_pass": GuardOnSize()}
+    build(graphs, Net, dynamic=True, options=options)
+    torch.compiler.reset()
+    strict = GraphCache(graphs.store, MI300X, strict=True)
+    model = torch.compile(
+        Net(), backend=lambda gm, inputs: compile_graph(gm, inputs, strict, options=options)
+    )
+    model(dynamic_batch(5))
+    model(dynamic_batch(99))
+    with pytest.raises(StrictMiss, match="outside its guards"):
+        model(dynamic_batch(100))
+
+
+@pytest.mark.parametrize(
+    ("make", "x", "reason", "words"),
+    [
+        (
+            lambda: Net(16),
+            torch.ones(4, 8),
+            "other model",
+            "['first']['weight'] is [16, 8] here, and was [8, 8]",
+        ),
+        (
+            lambda: nn.Sequential(nn.Linear(8, 8, bias=False)),
+            torch.ones(4, 8),
+            "other model",
+            "other tensors",
+        ),
+        (lambda: Net().double(), torch.ones(4, 8).double(), "other dtype", "float64 here, and was float32"),
+        (Net, torch.ones(5, 8), "other shape", "L['x'] is [5, 8] here, and was [4, 8]"),
+        (Net, torch.ones(8, 4).t(), "other input", "strides [1, 4]"),
+    ],
+)
+def test_miss_says_what_differs(net_graphs, make, x, reason, words):
+    model = make()
+    result, misses = serve(net_graphs, model, x)
+    assert words in misses[reason]
+    torch.testing.assert_close(result, model(x))
+
+
+def test_miss_names_the_other_option(net_graphs):
+    _, misses = serve(net_graphs, Net(), torch.ones(4, 8), options={"epilogue_fusion": False})
+    assert misses == {"other option": "epilogue_fusion is False here, and was True"}
+
+
+def test_variable_that_torch_overlooks_is_in_the_key(net_graphs, monkeypatch):
+    monkeypatch.setenv("PYTORCH_MIOPEN_SUGGEST_NHWC", "1")
+    assert (
+        "PYTORCH_MIOPEN_SUGGEST_NHWC is '1' here"
+        in serve(net_graphs, Net(), torch.ones(4, 8))[1]["other option"]
+    )
+
+
+def test_settings_of_the_host_are_not_in_the_key(net_graphs):
+    options = {"compile_threads": 3, "rocm.rocm_home": "/elsewhere", "strict_static_cuda_launcher": True}
+    assert serve(net_graphs, Net(), torch.ones(4, 8), options=options)[1] == {}
+
+
+@pytest.mark.parametrize("name", ["mi300a", "mi250"])
+def test_miss_names_the_other_gpu(net_graphs, name):
+    _, misses = serve(GraphCache(net_graphs.store, PROFILES[name]), Net(), torch.ones(4, 8))
+    assert misses["other GPU"].startswith("built for mi300x (gfx942 units=304")
+
+
+def test_miss_names_the_other_torch(net_graphs, monkeypatch):
+    here = key.local_builds()
+    monkeypatch.setattr(key, "local_builds", lambda: Builds("2.99", here.triton, here.python))
+    assert here.torch in serve(net_graphs, Net(), torch.ones(4, 8))[1]["other torch"]
+
+
+@pytest.mark.parametrize("damage", ["file", "head", "body"])
+def test_damaged_entry_is_a_miss_and_is_replaced(net_graphs, damage):
+    [(kind, name)], disk = net_graphs.recorded, net_graphs.store.cache
+    sound = disk.get(kind, name)
+    if damage == "file":
+        disk.file(kind, name).write_bytes(b"")
+    else:
+        disk.put(kind, name, b"[]\n" if damage == "head" else sound[:-100])
+    assert list(serve(net_graphs, Net(), torch.ones(4, 8))[1]) == ["damaged"]
+    assert serve(net_graphs, Net(), torch.ones(4, 8))[1] == {}
+
+
+layout = {"transposed": False}
+
+
+@torch.library.custom_op("torchext_tests::library_kernel", mutates_args=())
+def library_kernel(x: torch.Tensor) -> torch.Tensor:
+    return _result_like(x).copy_(x)
+
+
+@library_kernel.register_fake
+def _result_like(x):
+    return x.new_empty(x.shape[::-1]).t() if layout["transposed"] else x.new_empty(x.shape)
+
+
+def test_wrong_stride_assumption_is_caught_before_anything_is_mutated(graphs, monkeypatch):
+    def step(counter, x):
+        counter.add_(1)
+        return library_kernel(x @ x.t() @ x) @ counter
+
+    counter, x = torch.zeros(8, 8), torch.randn(4, 8)
+    serve(graphs, step, counter, x)
+    monkeypatch.setitem(layout, "transposed", True)
+    FakeTensorMode.cache_clear()
+    result, misses = serve(graphs, step, counter, x)
+    assert "library_kernel.default gives [4, 8] with strides [1, 4] here" in misses["other layout"]
+    assert counter.eq(2).all()
+    torch.testing.assert_close(result, x @ x.t() @ x @ counter)
+    assert serve(graphs, step, counter, x)[1] == {}
+
+
+def test_other_choice_of_attention_kernel_is_a_miss(graphs, monkeypatch):
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x)
+
+    x = torch.randn(1, 2, 4, 8)
+    monkeypatch.setattr(key, "_overlooked", lambda *_: {})  # as if the hardware had decided, not a switch
+    serve(graphs, attend, x)
+    strict = GraphCache(graphs.store, MI300X, strict=True)
+    with (
+        torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
+        pytest.raises(StrictMiss, match=r"other layout: .* by plain arithmetic here; .*flash_attention"),
+    ):
+        serve(strict, attend, x)
+
+
+def test_cpp_kernels_are_served_only_to_the_same_vector_instructions(graphs, monkeypatch):
+    build(graphs, Gated, dynamic=True)
+    monkeypatch.setitem(entry._HOST, "vector instructions", ("at::vec::", lambda: "another"))
+    with pytest.raises(StrictMiss, match=r"other CPU: .* not another"):
+        serve(GraphCache(graphs.store, MI300X, strict=True), Gated(), dynamic_batch(4))
+
+
+def test_entry_holds_no_path_of_inductors_and_no_variable(graphs, monkeypatch):
+    monkeypatch.setenv("TORCH_SECRET_OF_THE_BUILD", "swordfish")
+    with torch.no_grad():
+        build(graphs, Net)
+    data = graphs.store.get(*graphs.recorded[0])
+    assert b"swordfish" not in data
+    assert torch._inductor.runtime.runtime_utils.cache_dir().encode() not in data
+
+
+def test_graph_is_not_stored_against_the_builders_word(graphs):
+    graphs.keep = lambda: False
+    with torch.no_grad():
+        build(graphs, Net)
+    assert (graphs.recorded, graphs.store.kinds()) == ([], [])
+
+
+@torch.compiler.allow_in_graph
+def opaque(x):
+    return x @ x
+
+
+def test_graph_that_torch_cannot_cache_runs_and_is_reported(graphs):
+    result, misses = serve(graphs, lambda x: opaque(x), torch.eye(4))
+    assert result.equal(torch.eye(4))
+    assert "opaque" in misses["cannot be stored"]
+    assert "opaque" in graphs.refused[0]
+
+
+def test_backward_that_does_not_compile_costs_a_forward_nothing(graphs, monkeypatch):
+    compile_fx = torch._inductor.compile_fx
+    stock = compile_fx.fx_codegen_and_compile
+
+    def forward_only(*args, **kwargs):
+        assert not kwargs["is_backward"], "no lowering"
+        return stock(*args, **kwargs)
+
+    monkeypatch.setattr(compile_fx, "fx_codegen_and_compile", forward_only)
+    model, x = Net(), torch.randn(4, 8)
+    torch.testing.assert_close(serve(graphs, model, x)[0], model(x))
+    assert "its backward does not compile" in graphs.refused[0]
+
+
+@torch.no_grad()
+def test_missing_hook_point_is_one_warning_on_a_node_and_an_error_elsewhere(graphs, monkeypatch, caplog):
+    monkeypatch.delattr(pad_mm, "_should_pad")
+    monkeypatch.setattr(cache.GraphCache, "profiles", lambda *_: [MI300X])
+    model, x = Net(), torch.randn(4, 8)
+
+    def run(graphs):
+        torch.compiler.reset()
+        return torch.compile(model, backend=lambda gm, inputs: compile_graph(gm, inputs, graphs))(x)
+
+    with caplog.at_level(logging.WARNING, "torchext"):
+        for _ in range(2):
+            torch.testing.assert_close(run(GraphCache(graphs.store)), model(x))
+    assert caplog.text.count("_should_pad does not exist") == 1
+    for refusing in (graphs, GraphCache(graphs.store, strict=True)):
+        with pytest.raises(torch._dynamo.exc.BackendCompilerFailed) as raised:
+            run(refusing)
+        assert isinstance(raised.value.inner_exception, UnsupportedError)
+
+
+def test_torch_is_left_as_it_was(net_graphs):
+    from torch._functorch._aot_autograd import autograd_cache
+
+    serve(net_graphs, Net(), torch.ones(4, 8))
+    for patched in (
+        autograd_cache.autograd_cache_key,
+        autograd_cache.AOTAutogradCachePickler,
+        autograd_cache.AOTAutogradCache.save,
+        autograd_cache.AOTAutogradCache._lookup,
+        FakeTensorMode.dispatch,
+    ):
+        assert patched.__module__.startswith("torch.")
+    assert not torch._functorch.config.bundled_autograd_cache
