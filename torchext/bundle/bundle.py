@@ -1,7 +1,7 @@
 """A fat kernel as plain data."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
@@ -40,7 +40,8 @@ class Bundle:
 
     def merge(self, other: "Bundle") -> "Bundle":
         """Both bundles' targets. Where both have a slice or a rejection for one, `other` wins."""
-        kept = self.only({*self.targets, *self.rejections} - {*other.targets, *other.rejections})
+        taken = {*other.targets, *other.rejections}
+        kept = self._where(lambda target: target not in taken)
         if kept.slices and other.slices and kept.signature != other.signature:
             raise BundleError(
                 f"two bundles of {other.name} take different arguments, and cannot be merged",
@@ -57,10 +58,9 @@ class Bundle:
     def only(self, targets: Iterable[str]) -> "Bundle":
         """The slices and rejections of these targets. A bare processor keeps its variants too."""
         wanted = set(targets)
+        return self._where(lambda target: target in wanted or target.partition(":")[0] in wanted)
 
-        def keeps(target: str) -> bool:
-            return target in wanted or (":" in target and target.partition(":")[0] in wanted)
-
+    def _where(self, keeps: Callable[[str], bool]) -> "Bundle":
         return replace(
             self,
             slices=tuple(item for item in self.slices if keeps(item.target)),
@@ -101,7 +101,7 @@ class Bundle:
                     _slice(target, code, Launch(*launch), *notes["slices"][target])
                     for target, code, launch in entries
                 ]
-                rejections = {target: dict(why) for target, why in notes["rejections"].items()}
+                rejections = {target: _rejection(why) for target, why in notes["rejections"].items()}
                 return cls(name, signature, tuple(slices), rejections)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise BundleError("the bundle's host entry is damaged", evidence=[repr(error)[:200]]) from None
@@ -114,6 +114,12 @@ def _slice(target: str, code: bytes, launch: Launch, producer: Any, metadata: An
     if not isinstance(producer, str) or not isinstance(metadata, dict):
         raise TypeError(f"the notes on {target} are not a producer and its metadata")
     return Slice(target, code, launch, producer, metadata)
+
+
+def _rejection(why: Any) -> dict[str, str]:
+    if not all(isinstance(value, str) for value in why.values()):
+        raise TypeError("a rejection holds something other than text")
+    return dict(why)
 
 
 def _foreign_slice(target: str, code: bytes) -> Slice:
