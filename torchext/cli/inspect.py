@@ -50,12 +50,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Result:
     targets = targets_of(parse_archs(args.arch)) if args.arch else None
+    disassembler = _disassembler() if args.asm else None
     holdings = _open_bundle(args.path) or _open_tier(open_tier(args.path))
     kernels = []
     for key, bundle in holdings.kernels:
         shown = bundle.only(targets) if targets else bundle
         if _matches(args.kernel, bundle.name, key) and (shown.slices or shown.rejections):
-            kernels.append(_describe(key, shown, args))
+            kernels.append(_describe(key, shown, disassembler, args.extract))
     kernels.sort(key=lambda kernel: (kernel["name"], kernel["key"]))
 
     lines = [*holdings.lines, "", *_kernel_lines(kernels)]
@@ -131,7 +132,7 @@ def _kernels(tier: Pack | Cache, damaged: list[str]) -> Iterator[tuple[str, Bund
             damaged.append(f"{KERNELS}/{key}")
 
 
-def _describe(key: str, bundle: Bundle, args: argparse.Namespace) -> dict[str, Any]:
+def _describe(key: str, bundle: Bundle, disassembler: str | None, extract: str | None) -> dict[str, Any]:
     slices = []
     for number, each in enumerate(bundle.slices):
         described = {
@@ -140,12 +141,10 @@ def _describe(key: str, bundle: Bundle, args: argparse.Namespace) -> dict[str, A
             "bytes": len(each.code),
             **_usage(each),
         }
-        if args.asm:
-            from torchext.compiler.toolchain import disassemble
-
-            described["asm"] = disassemble(each.code)
-        if args.extract:
-            described["file"] = str(_extract(Path(args.extract).expanduser(), key, number, each))
+        if disassembler:
+            described["asm"] = _disassemble(disassembler, each.code)
+        if extract:
+            described["file"] = str(_extract(Path(os.path.expanduser(extract)), key, number, each))
         slices.append(described)
     signature = [list(argument) for argument in bundle.signature]
     rejections = {target: dict(why) for target, why in bundle.rejections.items()}
@@ -178,6 +177,20 @@ def _usage(each: Slice) -> dict[str, int | None]:
         "lds": kernel.static_lds + launch.lds,
         "occupancy": code.occupancy(launch),
     }
+
+
+def _disassemble(tool: str, code: bytes) -> str:
+    output = run_tool([tool, "--disassemble", "-"], code, "llvm-objdump").decode(errors="replace")
+    return output.partition(".text:")[2].strip() or output
+
+
+def _disassembler() -> str:
+    if tool := find_tool("llvm-objdump"):
+        return tool
+    raise UnsupportedError(
+        "--asm needs llvm-objdump, and none was found",
+        hint="install LLVM or ROCm; or use --extract, and disassemble the files elsewhere",
+    )
 
 
 def _extract(directory: Path, key: str, number: int, each: Slice) -> Path:

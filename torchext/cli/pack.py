@@ -73,7 +73,7 @@ def _local(name: str) -> str:
     if source.is_remote:
         raise UsageError(f"{source.name} is not a file", hint="`torchext pack pull` and `push` move packs")
     if source.sha256:
-        source.check_pin(Pack(source.location))
+        Pack(source.location).check_pin(source)
     return source.location
 
 

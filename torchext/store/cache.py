@@ -33,7 +33,7 @@ class Cache:
     update_patience = locks.Patience(silent=2.0, total=5.0)
 
     def __init__(self, path: str | os.PathLike[str], read_only: bool = False) -> None:
-        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.path = Path(os.path.expanduser(path)).absolute()
         self.read_only = read_only
         self.faults = entry.Faults()
         self.main = Directory(self.path)
@@ -130,11 +130,12 @@ class Cache:
 
     def note_written(self, directory: Directory, size: int) -> None:
         """Keep the directory near its size limit."""
-        if pruning.is_due(directory, size):
+        limit = pruning.limit(self.main)
+        if pruning.is_due(limit, size):
             with self.try_lock("prune") as chosen:
                 if chosen:
                     # Running jobs and builds may still need what they used lately.
-                    pruning.prune(directory, pruning.limit(directory), spare=2 * USE_RESOLUTION)
+                    pruning.prune(directory, limit, spare=2 * USE_RESOLUTION)
 
     def _overflow_is_ours(self) -> bool:
         # Anyone can create this name, and what it holds gets run.

@@ -10,7 +10,7 @@ KERNELS = "kernels"
 RECIPES = "recipes"
 MAX_ENTRY_BYTES = 256 << 20
 
-_KIND = re.compile(r"kernels|recipes|helpers|(?:graphs|tuning)/[a-z0-9][a-z0-9_-]{0,31}")
+_KIND = re.compile(r"kernels|recipes|helpers|forecasts|(?:graphs|tuning)/[a-z0-9][a-z0-9_-]{0,31}")
 _KEY = re.compile(r"[0-9a-f]{64}")
 _SUFFIXES = {KERNELS: ".hipfb", RECIPES: ".json"}
 

@@ -31,7 +31,7 @@ class Patience:
     """How long a waiter waits, in seconds."""
 
     silent: float = 15.0  # for a holder that shows no sign of life
-    total: float = 600.0  # for any holder
+    total: float = 300.0  # for any holder
 
 
 class Outcome(enum.Enum):

@@ -14,6 +14,7 @@ from torchext.errors import PackError
 from torchext.store import archive, diagnosis, entry, files, layout
 from torchext.store.layout import RECORD, Member, Record
 from torchext.store.manifest import MAX_MANIFEST_BYTES, Manifest
+from torchext.store.sources import Source, redact
 
 _TAIL_BYTES = 512
 
@@ -22,8 +23,8 @@ class Pack:
     """A read-only pack. It keeps its file open, so a newer pack may take its path meanwhile."""
 
     def __init__(self, path: str | os.PathLike[str], name: str | None = None) -> None:
-        self.path = Path(os.path.abspath(os.path.expanduser(path)))
-        self.name = name or os.fspath(path)  # for messages
+        self.path = Path(os.path.expanduser(path)).absolute()
+        self.name = name or redact(os.fspath(path))  # for messages
         self.faults = entry.Faults()
         try:
             self._fd, status = files.open_for_reading(self.path)
@@ -113,6 +114,14 @@ class Pack:
             digest.update(self._read(offset, 1 << 20))
         return digest.hexdigest()
 
+    def check_pin(self, source: Source) -> None:
+        if source.sha256 and (found := self.sha256()) != source.sha256:
+            raise PackError(
+                f"{source.name} is not the pack that was pinned",
+                evidence=[f"pinned sha256={source.sha256}", f"found  sha256={found}"],
+                hint="pin the new digest if the pack was meant to change",
+            )
+
     def refusal(self, cause: str) -> PackError:
         return PackError(
             f"{self.name} is not a usable pack", evidence=[cause], hint="copy or build the pack again"
@@ -144,7 +153,7 @@ class Pack:
             raise self._altered()
         index_size = self.manifest.count * RECORD.size
         index_end = offset - layout.plain(layout.MANIFEST, b"", 0).data_offset
-        self._index = self._read(max(0, index_end - index_size), index_size)
+        self._index = self._read(index_end - index_size, index_size) if index_size <= index_end else b""
         digest = hashlib.sha256(self._index).hexdigest()
         if len(self._index) != index_size or digest != self.manifest.index_sha256:
             raise ValueError("its index fails its checksum")

@@ -72,9 +72,9 @@ def set_limit(directory: Directory, size: int) -> None:
         file.write(b"%d\n" % size)
 
 
-def is_due(directory: Directory, written: int) -> bool:
+def is_due(max_size: int, written: int) -> bool:
     """Draw lots, so that writers scan once per sixteenth of the limit and share no counter."""
-    return random.SystemRandom().random() * limit(directory) < written * _SCANS_PER_FILL
+    return random.SystemRandom().random() * max_size < written * _SCANS_PER_FILL
 
 
 def measure(directory: Directory) -> Usage:

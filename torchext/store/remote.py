@@ -24,9 +24,9 @@ from torchext.store.directory import REMOTES, Directory, note_use
 from torchext.store.locks import Patience
 from torchext.store.pack import Pack
 from torchext.store.sources import Source
-from torchext.store.writing import writing
+from torchext.store.writing import output_path
 
-NODE_PATIENCE = Patience(silent=30.0, total=300.0)
+NODE_PATIENCE = Patience(silent=30.0, total=240.0)  # within what the other ranks wait for the lock
 COMMAND_PATIENCE = Patience(silent=120.0, total=6 * 3600.0)
 FRESH_SECONDS = 60.0  # an answer, good or bad, stands this long, so that a node's ranks ask once
 
@@ -156,10 +156,10 @@ def copy_pack(source: Source, destination: Source, progress: Progress | None = N
         raise UsageError("a pack is not copied from one URL to another", hint="pull it, then push it")
     if destination.is_remote:
         pack = _checked(Path(source.location), source)
-        destination.check_pin(pack)
+        pack.check_pin(destination)
         transfer.upload(pack.path, destination, COMMAND_PATIENCE, progress)
         return pack
-    with writing(destination.location) as path:
+    with output_path(destination.location) as path:
         _receive(source, path, None, COMMAND_PATIENCE, progress)
         return Pack(path)
 
@@ -189,7 +189,7 @@ def _receive(
 
 def _checked(path: Path, source: Source) -> Pack:
     pack = Pack(path, source.name)
-    source.check_pin(pack)
+    pack.check_pin(source)
     for _ in pack.scan():
         pass
     return pack

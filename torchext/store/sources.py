@@ -7,11 +7,11 @@ import re
 from dataclasses import dataclass
 from urllib.parse import unquote
 
-from torchext.errors import PackError, UsageError
+from torchext.errors import UsageError
 from torchext.store import entry
-from torchext.store.pack import Pack
 
-_URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]*://)(?P<rest>.*)", re.DOTALL)
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+_LIKE_A_URL = re.compile(r"(?P<scheme>.*?://|.*?\b(?:https?|s3):/)(?P<rest>.*)", re.DOTALL)  # or mistyped
 _URL_IN_TEXT = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://[^\s'\"]+")
 
 
@@ -38,19 +38,11 @@ class Source:
 
     @property
     def is_remote(self) -> bool:
-        return _URL.fullmatch(self.location) is not None
+        return _SCHEME.match(self.location) is not None
 
     @property
     def name(self) -> str:
         return redact(self.location)
-
-    def check_pin(self, pack: Pack) -> None:
-        if self.sha256 and (found := pack.sha256()) != self.sha256:
-            raise PackError(
-                f"{self.name} is not the pack that was pinned",
-                evidence=[f"pinned sha256={self.sha256}", f"found  sha256={found}"],
-                hint="pin the new digest if the pack was meant to change",
-            )
 
     def scrub(self, text: str) -> str:
         """A library's message without this source's credentials, however it spells them."""
@@ -68,7 +60,7 @@ class Source:
 
 def redact(location: str) -> str:
     """A URL without its user, password and query. Where those are hard to tell apart, less is shown."""
-    url = _URL.fullmatch(location)
+    url = _LIKE_A_URL.fullmatch(location)
     if url is None:
         return location
     credentials, at, place = url["rest"].rpartition("@")

@@ -92,7 +92,7 @@ def open_tier(name: PathLike, cache: Cache | None = None) -> Pack | Cache:
             )
         return Cache(path, read_only=True)
     pack = Pack(source.location)
-    source.check_pin(pack)
+    pack.check_pin(source)
     return pack
 
 

@@ -47,31 +47,31 @@ def write_pack(
     """
     requests = distinct(Request.of(parse_archs(profile)[0], shard) for profile in profiles)
     origin = Origin(builds, requests, frozenset(lacking))
-    with writing(path) as destination, tempfile.TemporaryFile(dir=destination.parent) as spool:
+    with _writing(path) as file, tempfile.TemporaryFile(dir=os.path.dirname(file.name)) as spool:
         streams = [_sorted(entries, spool)]
         if extend and (old := _existing(path)):
             origin = old.manifest.origin.joined(origin, old.name, "this build")
             streams.insert(0, old.scan())
-        return _write(destination, _merged(streams), origin)
+        return _write(file, _merged(streams), origin)
 
 
 def check_output(path: PathLike, builds: Builds) -> None:
     """Raise now what `write_pack(..., extend=True)` would raise after a long build."""
-    with writing(path) as destination, tempfile.TemporaryFile(dir=destination.parent):
+    with output_path(path) as destination, tempfile.TemporaryFile(dir=destination.parent):
         if old := _existing(path):
             old.manifest.origin.joined(Origin(builds), old.name, "this build")
 
 
 def merge_packs(sources: Sequence[PathLike], output: PathLike, progress: Progress | None = None) -> Manifest:
     """Kernels are merged slice by slice. Where two packs hold the same thing, the later one wins."""
-    with writing(output) as destination:
+    with _writing(output) as file:
         packs = [Pack(source) for source in sources]
         for first, second in itertools.combinations(
             {pack.manifest.builds: pack for pack in packs}.values(), 2
         ):
             first.manifest.origin.joined(second.manifest.origin, first.name, second.name)
         origin = functools.reduce(lambda a, b: a.joined(b, "", ""), (pack.manifest.origin for pack in packs))
-        return _write(destination, _merged(_scans(packs, progress)), origin)
+        return _write(file, _merged(_scans(packs, progress)), origin)
 
 
 def thin_pack(
@@ -79,7 +79,7 @@ def thin_pack(
 ) -> Manifest:
     """Keep the slices, graphs and tuning of `targets`. Recipes stay, so that targets can be added again."""
     kept = frozenset(targets)
-    with writing(output) as destination:
+    with _writing(output) as file:
         pack = Pack(source)
         if absent := kept.difference(pack.manifest.targets):
             raise UsageError(
@@ -88,7 +88,7 @@ def thin_pack(
                 hint=f"torchext build {pack.name} --arch {','.join(sorted(absent))} -o {pack.name}",
             )
         (scan,) = _scans([pack], progress)
-        return _write(destination, _thinned(scan, kept), pack.manifest.origin.only(kept))
+        return _write(file, _thinned(scan, kept), pack.manifest.origin.only(kept))
 
 
 def bundle_of(member: Member, data: bytes) -> Bundle:
@@ -100,20 +100,44 @@ def bundle_of(member: Member, data: bytes) -> Bundle:
 
 
 @contextlib.contextmanager
-def writing(path: PathLike) -> Iterator[Path]:
-    """The file to replace, with other writers of it kept waiting."""
+def output_path(path: PathLike) -> Iterator[Path]:
+    """The file that `path` leads to, in a directory that exists. Failures to write it become PackError."""
     destination = Path(os.path.realpath(os.path.expanduser(path)))
-    if destination.exists() and not destination.is_file():
-        raise UsageError(f"{path} is not a file", hint="name the pack's file, such as model.pack")
     try:
+        if (destination.exists() and not destination.is_file()) or os.fspath(path).endswith("/"):
+            raise UsageError(f"{path} is not a file", hint="name the pack's file, such as model.pack")
         destination.parent.mkdir(parents=True, exist_ok=True)
-        with locks.hold(destination.with_name(f".{destination.name}.lock"), locks.Patience(total=3600)):
-            yield destination
+        yield destination
     except OSError as error:
         raise PackError(
             f"cannot write {path}: {error.strerror or error}",
-            evidence=["the file that was there is unchanged"] if destination.exists() else [],
+            evidence=["the file that was there is unchanged"] if os.path.exists(destination) else [],
         ) from None
+
+
+@contextlib.contextmanager
+def _writing(path: PathLike) -> Iterator[BinaryIO]:
+    """The file that will replace `path`. Read the old pack only once this is open.
+
+    Other writers wait. Where locks do not work, the later writer removes the earlier one's file, so that
+    one of them fails where it would have undone the other's work.
+    """
+    with output_path(path) as destination:
+        lock = destination.with_name(f".{destination.name}.lock")
+        with locks.hold(lock, locks.Patience(total=3600)):
+            try:
+                with files.replacing(destination, durable=True) as file:
+                    files.discard_rivals(destination, own=os.path.basename(file.name))
+                    with contextlib.suppress(OSError):
+                        shutil.copymode(destination, file.name)
+                    yield file
+            except FileNotFoundError as error:
+                if error.filename2 is None:  # not the rename
+                    raise
+                raise PackError(
+                    f"cannot write {path}: another process wrote it at the same time",
+                    hint="run this again; or give each job a pack, and join them with `torchext pack merge`",
+                ) from None
 
 
 def _existing(path: PathLike) -> Pack | None:
@@ -199,17 +223,12 @@ def answered_targets(bundle: Bundle) -> set[str]:
     return set(map(processor, [*bundle.targets, *bundle.rejections]))
 
 
-def _write(destination: Path, items: Iterator[_Item], origin: Origin) -> Manifest:
-    files.discard_rivals(destination)  # those of killed writers, and of one whose lock was broken
-    with files.replacing(destination, durable=True) as file:
-        with contextlib.suppress(OSError):
-            shutil.copymode(destination, file.name)
-        index, manifest = _write_entries(file, items, origin)
-        document = manifest.to_bytes()
-        excess = "its manifest is too long" if len(document) > MAX_MANIFEST_BYTES else manifest.excess()
-        if excess:
-            raise PackError(f"{destination} would be too large", evidence=[excess], hint="use several packs")
-        file.writelines(layout.ending(index, document, manifest.entries, file.tell()))
+def _write(file: BinaryIO, items: Iterator[_Item], origin: Origin) -> Manifest:
+    index, manifest = _write_entries(file, items, origin)
+    document = manifest.to_bytes()
+    if excess := "its manifest is too long" if len(document) > MAX_MANIFEST_BYTES else manifest.excess():
+        raise PackError("the pack would be too large", evidence=[excess], hint="use several packs")
+    file.writelines(layout.ending(index, document, manifest.entries, file.tell()))
     return manifest
 
 

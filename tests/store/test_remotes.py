@@ -1,0 +1,266 @@
+import base64
+import contextlib
+import hashlib
+import http.server
+import os
+import shutil
+import socket
+import subprocess
+import threading
+import time
+import urllib.request
+
+import pytest
+
+from support.stores import TIMEOUT, cli, contents, flip, in_processes, key, make_pack
+from torchext import settings
+from torchext.errors import PackError, UnsupportedError
+from torchext.store import Pack, Store, redact, remote
+from torchext.store.locks import Patience
+from torchext.store.sources import Source
+
+SECRET = "s3cr3t/Pa55+word"
+QUOTED = "s3cr3t%2FPa55%2Bword"
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def log_message(self, *args):
+        pass
+
+    def do_HEAD(self):
+        server = self.server
+        server.requests.append((self.command, self.path, self.headers["Authorization"]))
+        if server.fault == "silent":
+            server.closing.wait()
+        elif isinstance(server.fault, int):
+            self.send_error(server.fault)
+        else:
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(server.body)))
+            self.send_header("ETag", hashlib.sha256(server.body).hexdigest())
+            self.end_headers()
+
+    def do_GET(self):
+        self.do_HEAD()
+        server = self.server
+        if server.fault is None:
+            self.wfile.write(server.body)
+        elif server.fault == "cut":
+            self.wfile.write(server.body[:1000])
+        elif server.fault == "trickle":
+            with contextlib.suppress(OSError):
+                while not server.closing.wait(0.15):
+                    self.wfile.write(b"P")
+
+    def do_PUT(self):
+        body = b""
+        while size := int(self.rfile.readline(), 16):
+            body += self.rfile.read(size + 2)[:-2]
+        self.server.body = body
+        self.send_response(201)
+        self.end_headers()
+
+
+@pytest.fixture(autouse=True)
+def _only_loopback(monkeypatch, tmp_path):
+    for name in list(os.environ):
+        if name.lower().endswith("_proxy") or name.startswith(("AWS_", "FSSPEC_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "FSSPEC_CONFIG_DIR", "NETRC"):
+        monkeypatch.setenv(name, str(tmp_path / "none"))
+
+
+@pytest.fixture
+def pack(tmp_path):
+    return Pack(make_pack(tmp_path / "model.pack"))
+
+
+@pytest.fixture
+def web(pack):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.body, server.fault, server.requests = pack.path.read_bytes(), None, []
+        server.closing = threading.Event()
+        server.url = f"http://127.0.0.1:{server.server_port}/model.pack"
+        server.downloads = lambda: [method for method, _, _ in server.requests].count("GET")
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.closing.set()
+        server.shutdown()
+
+
+@pytest.fixture
+def always_ask(monkeypatch):
+    monkeypatch.setattr(remote, "FRESH_SECONDS", 0)
+
+
+def served(url):
+    return contents(Store.open(url, strict=True))
+
+
+def test_a_nodes_ranks_fetch_once(web, pack, monkeypatch):
+    monkeypatch.setenv(settings.PACKS, web.url)
+    assert in_processes(8, lambda _: served(None)) == [contents(pack)] * 8
+    assert [method for method, _, _ in web.requests] == ["HEAD", "GET"]
+
+
+def test_a_copy_serves_until_the_remote_changes_and_while_it_is_down(web, pack, tmp_path, always_ask, caplog):
+    assert served(web.url) == served(web.url) == contents(pack)
+    assert web.downloads() == 1
+    newer = Pack(make_pack(tmp_path / "newer", ["c"]))
+    web.body = newer.path.read_bytes()
+    assert served(web.url) == contents(newer)
+    web.fault = 503
+    assert served(web.url) == contents(newer)
+    assert "fetched earlier" in caplog.text
+
+
+def test_a_pinned_pack_is_checked_and_then_needs_no_network(web, pack, always_ask, cache):
+    with pytest.raises(PackError, match=f"found  sha256={pack.sha256()}"):
+        served(f"{web.url}#sha256={key('another')}")
+    assert not list(cache.path.glob("v1/remotes/*.pack*"))
+    pinned = f"{web.url}#sha256={pack.sha256()}"
+    served(pinned)
+    web.requests.clear()
+    assert (served(pinned), web.requests) == (contents(pack), [])
+
+
+def test_a_damaged_copy_is_fetched_again(web, pack):
+    (copy,) = Store.open(web.url).packs
+    flip(copy.path, next(copy.records()).place.data_offset)
+    assert None in contents(copy).values()
+    assert served(web.url) == contents(pack)
+
+
+def test_an_unwritable_cache_does_not_stop_a_fetch(web, pack):
+    assert contents(Store.open(web.url, cache_dir=pack.path / "cache", strict=True)) == contents(pack)
+
+
+@pytest.mark.parametrize(
+    ("fault", "patience", "cause"),
+    [
+        (404, remote.NODE_PATIENCE, "no such file"),
+        (403, remote.NODE_PATIENCE, "403"),
+        ("cut", remote.NODE_PATIENCE, "not completed"),
+        ("altered", remote.NODE_PATIENCE, "altered"),
+        ("silent", Patience(2, 60), "nothing moved for 2 s"),
+        ("trickle", Patience(60, 3), "did not finish in 3 s"),
+    ],
+)
+def test_a_failing_remote_is_waited_for_once_and_leaks_nothing(
+    web, cache, monkeypatch, caplog, capfd, fault, patience, cause
+):
+    monkeypatch.setattr(remote, "NODE_PATIENCE", patience)
+    if fault == "altered":
+        web.body = web.body[:10] + b"!" + web.body[11:]
+    else:
+        web.fault = fault
+    url = web.url.replace("//", f"//deployer:{QUOTED}@") + f"?X-Amz-Signature={QUOTED}"
+    store = Store.open(url)
+    assert (store.packs, store.get("kernels", key("a"))) == ((), None)
+    assert cause in caplog.text
+
+    with pytest.raises(PackError, match=f"(?s){cause}.*asked again") as raised:
+        Store.open(url, strict=True)
+    assert not list(cache.path.glob("v1/remotes/*.pack*"))
+    written = [f"{path} {path.read_text()}" for path in cache.path.rglob("*") if path.is_file()]
+    everything = " ".join([caplog.text, str(raised.value), *capfd.readouterr(), *written])
+    assert "s3cr3t" not in everything
+    assert "deployer" not in everything
+
+
+def test_a_server_that_is_not_listening_is_named():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        with pytest.raises(PackError, match="Cannot connect"):
+            served(f"http://127.0.0.1:{reserved.getsockname()[1]}/model.pack")
+
+
+def test_an_unknown_scheme_is_unsupported():
+    with pytest.raises(UnsupportedError, match="knows no htp://"):
+        served("htp://127.0.0.1/model.pack")
+
+
+def test_push_and_pull_over_http_send_credentials_and_show_none(web, pack, tmp_path, capsys):
+    web.body = b""
+    url = web.url.replace("//", f"//deployer:{QUOTED}@")
+    (tmp_path / "out").mkdir()
+    pushed = cli(capsys, "pack", "push", pack.path, url)
+    pulled = cli(capsys, "pack", "pull", f"{url}?sig={QUOTED}%3a", "-o", tmp_path / "out")
+    assert pushed[1]["sha256"] == pulled[1]["sha256"] == Pack(tmp_path / "out/model.pack").sha256()
+    basic = "Basic " + base64.b64encode(f"deployer:{SECRET}".encode()).decode()
+    assert web.requests[-1] == ("GET", f"/model.pack?sig={QUOTED}%3a", basic)
+    assert "s3cr3t" not in str((pushed, pulled))
+
+
+def test_a_failed_pull_keeps_the_old_file_and_a_damaged_pack_is_not_pushed(web, pack, capsys):
+    web.fault, before = "cut", pack.path.read_bytes()
+    assert cli(capsys, "pack", "pull", web.url, "-o", pack.path)[0] == 1
+    assert (pack.path.read_bytes(), os.listdir(pack.path.parent)) == (before, ["model.pack"])
+    flip(pack.path, 200)
+    assert (cli(capsys, "pack", "push", pack.path, web.url)[0], web.body) == (1, before)
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("s3://bucket/model.pack", "s3://bucket/model.pack"),
+        ("s3://KEY:se/cr+et@bucket/model.pack", "s3://***@bucket/model.pack"),
+        ("https://me:p@ss#word@host.test/p", "https://***@host.test/p"),
+        ("https://host.test/p?sig=secret", "https://host.test/p?***"),
+        ("https://me:se?cret@host.test/p", "https://***"),
+        ("https://host.test/p?user=a@b&sig=secret", "https://***"),
+        ("simplecache::https://me:secret@host.test/p", "simplecache::https://***@host.test/p"),
+        ("https:/me:secret@host.test/p", "https:/***@host.test/p"),
+        ("packs/a@b?.pack", "packs/a@b?.pack"),
+    ],
+)
+def test_credentials_are_hidden_however_they_are_spelt(url, shown):
+    assert redact(url) == shown
+    assert "secret" not in repr(Source.parse(url))
+
+
+@pytest.fixture
+def s3(tmp_path, monkeypatch):
+    """MinIO on loopback, with an empty bucket named fleet."""
+    if not (minio := shutil.which("minio")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs the minio server")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    (tmp_path / "data/fleet").mkdir(parents=True)
+    quiet = dict.fromkeys(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"], "off")
+    account = {"MINIO_ROOT_USER": "deployer", "MINIO_ROOT_PASSWORD": SECRET, "MINIO_CI_CD": "on"}
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{address}")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "deployer")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+    command = [minio, "server", "--quiet", "--address", address, tmp_path / "data"]
+    with subprocess.Popen(command, env={"HOME": str(tmp_path), **quiet, **account}) as server:
+        try:
+            deadline = time.monotonic() + TIMEOUT
+            while not _is_ready(address):
+                assert server.poll() is None and time.monotonic() < deadline
+                time.sleep(0.1)
+            yield
+        finally:
+            server.kill()
+
+
+def _is_ready(address):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with contextlib.suppress(OSError), opener.open(f"http://{address}/minio/health/cluster", timeout=5):
+        return True
+    return False
+
+
+def test_a_pack_travels_through_a_real_s3_server(s3, pack, tmp_path, capsys, monkeypatch):
+    code, pushed = cli(capsys, "pack", "push", pack.path, "s3://fleet/packs/")
+    assert (code, pushed["pack"]) == (0, "s3://fleet/packs/model.pack")
+    assert served(f"{pushed['pack']}#sha256={pushed['sha256']}") == contents(pack)
+
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not the password")
+    with pytest.raises(PackError, match="PermissionError"):
+        served(pushed["pack"])
+    with_credentials = f"s3://deployer:{QUOTED}@fleet/packs/model.pack"
+    code, pulled = cli(capsys, "pack", "pull", with_credentials, "-o", tmp_path / "pulled")
+    assert (code, pulled["sha256"]) == (0, pack.sha256())
