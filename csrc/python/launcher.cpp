@@ -72,7 +72,11 @@ class Launcher {
     }
   }
 
+  // Whether HIP may hold the kernel's code.
+  bool used() const { return used_; }
+
   Object scratch_needed(Grid grid) {
+    used_ = true;
     const Module* module = nullptr;
     without_gil([&] { module = &kernel_.load(); });
     Object size = own(PyLong_FromUnsignedLongLong(uint64_t{module->slice.launch.scratch} * grid[0]));
@@ -89,6 +93,7 @@ class Launcher {
       values[i] = convert(i, PyTuple_GetItem(given, i));
       addresses[i] = &values[i].bits;
     }
+    used_ = true;
     without_gil([&] {
       const Module& module = kernel_.load();
       for (size_t i = 0; i < count; ++i) {
@@ -213,6 +218,7 @@ class Launcher {
   }
 
   Kernel kernel_;
+  bool used_ = false;
   std::vector<Dtype> dtypes_;
   const Object data_ptr_ = own(PyUnicode_InternFromString("data_ptr"));
   const Object dtype_ = own(PyUnicode_InternFromString("dtype"));
@@ -243,7 +249,8 @@ PyObject* create(PyTypeObject* type, PyObject* arguments, PyObject*) {
 
 void destroy(PyObject* self) {
   PyTypeObject* type = Py_TYPE(self);
-  delete launcher_of(self);
+  // A used one is kept even at exit, since its launches may still be queued.
+  if (Launcher* launcher = launcher_of(self); launcher && !launcher->used()) delete launcher;
   PyObject_Free(self);
   Py_DECREF(type);
 }

@@ -72,14 +72,14 @@ def test_each_gpu_of_a_mixed_node_gets_its_own_slice_once_from_many_threads(tmp_
 def test_a_launch_equals_that_of_tritons_own_launcher(tmp_path):
     node = FakeNode(tmp_path)
     program = """
-        import torch
+        import math, torch
         from support.stock_kernels import SCALARS, compiled, scalars
 
         fake_hip.activate(device=7)
         tensor = torch.zeros(4, dtype=torch.double)
         for values in [
             (tensor, True, -128, -32768, -2**31, -2**63, 255, 2**64 - 1, 0.1, 1.9999, 1e-45, 0.1),
-            (tensor[1:], False, 127, 32767, 2**31 - 1, 2**63 - 1, 0, 0, -65504, float("-inf"), 3, float("nan")),
+            (tensor[1:], False, 127, 32767, 2**31 - 1, 2**63 - 1, 0, 0, -65504, -math.inf, 3, math.nan),
         ]:
             compiled(scalars, SCALARS, "gfx942")[3, 2, 1](*values)
             kernel[3, 2](*values, stream=fake_hip.stream(7))
@@ -315,7 +315,6 @@ def test_modules_hold_no_descriptors_and_outlive_their_kernels(tmp_path):
             torchext.FatKernel(dataclasses.replace(kernel.bundle, name=f"k{index % 50}"))[1](0, 0, 0)
         gc.collect()
         assert os.listdir("/proc/self/fd") == before
-        os._exit(0)
     """
     run(node, stock_bundle("gfx942"), program)
     assert (len(node.launches()), len(node.loads()), node.calls("hipModuleUnload")) == (101, 51, [])

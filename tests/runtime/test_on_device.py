@@ -1,4 +1,4 @@
-"""Machine code's results against eager's. These need HIP and a GPU; all but the last two need no ROCm torch."""
+"""Machine code's results against eager's. All need a GPU, and only the last two a ROCm torch."""
 
 import pytest
 

@@ -75,7 +75,7 @@ def library():
 
 
 class FakeNode:
-    """`fail` makes one call fail: ("hipModuleLoadData", 209). With `strict`, only hipMalloc's memory is the GPU's."""
+    """`fail` is a call and its code: ("hipModuleLoadData", 209). `strict` refuses memory not hipMalloc's."""
 
     def __init__(self, directory, gpus=MIXED, *, fail=None, strict=False):
         self.directory = Path(tempfile.mkdtemp(prefix="node-", dir=directory))
@@ -92,7 +92,7 @@ class FakeNode:
         }
 
     def run(self, program, *arguments, env=None, check=True, timeout=600):
-        """Runs Python source, a Python file (a Path) or a command (a list). None in `env` unsets a variable."""
+        """Runs Python source, a script (a Path) or a command (a list). None in `env` unsets a variable."""
         if isinstance(program, str):  # Triton reads a kernel's source from its file
             source, program = textwrap.dedent(program), self.directory / "program.py"
             program.write_text(source)
@@ -112,7 +112,7 @@ class FakeNode:
         self._log.write_text("")
 
     def calls(self, prefix=""):
-        """Every call whose name starts with `prefix`, each with .name, .status, .pid and the current .device."""
+        """The calls that start with `prefix`, each with .name, .status, .pid and the current .device."""
         calls = [SimpleNamespace(**json.loads(line)) for line in self._log.read_text().splitlines()]
         images = {}
         for call in calls:

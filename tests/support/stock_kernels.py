@@ -1,4 +1,4 @@
-"""Real code objects from stock Triton, and bundles laid out by hand, for tests of the readers and the loader."""
+"""Real code objects from stock Triton, and bundles laid out by hand, for tests of the loader."""
 
 import functools
 import struct

@@ -8,7 +8,7 @@ _Launch: TypeAlias = tuple[str, int, int, int, int, int, bool]
 MAX_BYTES: int
 
 def read_bundle(data: bytes, /) -> tuple[str, _Signature, tuple[tuple[str, bytes, _Launch], ...], str | None]:
-    """Name, signature, each (target, code, launch), and the notes, which are None for another tool's bundle."""
+    """Name, signature, each (target, code, launch), and the notes: None in another tool's bundle."""
 
 def read_code_object(code: bytes, /) -> tuple[int, int, bytes, bytes, bytes, tuple[str, ...]]:
     """The ELF's flags and ABI version, its .text and .comment, its packed metadata, its undefined symbols."""

@@ -17,7 +17,7 @@ class Bundle:
     """A kernel's slices, sorted by target.
 
     `rejections` holds, by target, a compile-time failure that is served as itself. A `foreign` bundle is
-    another tool's: its launch values are read off its code, so it can be inspected but not launched or written.
+    another tool's: its launch values are guesses, so it can be inspected but not launched or written.
     """
 
     name: str

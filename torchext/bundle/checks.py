@@ -39,9 +39,7 @@ def _launch_problems(parsed: CodeObject, launch: Launch, target: str) -> Iterato
         yield f"its code is for {parsed.target}"
     if not parsed.text:
         yield "it has no machine code"
-    if (
-        parsed.undefined
-    ):  # a compiler turns an intrinsic that it does not know into a call, and lld allows that
+    if parsed.undefined:  # clang turns an intrinsic that it does not know into a call, and lld allows it
         yield f"it uses {', '.join(parsed.undefined)}, which it does not define"
     kernel = parsed.kernel(launch.symbol)
     if kernel.wave_size != launch.wave_size:

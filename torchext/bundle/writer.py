@@ -1,4 +1,4 @@
-"""The embedded writer, whose bytes equal clang-offload-bundler's. csrc/loader/bundle.h describes the format."""
+"""The embedded writer, whose bytes equal clang-offload-bundler's. csrc/loader/bundle.h has the format."""
 
 import struct
 from collections.abc import Iterable, Sequence

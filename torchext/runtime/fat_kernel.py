@@ -1,4 +1,4 @@
-"""`FatKernel`: a compiled kernel that can be saved, loaded, and launched on any GPU that it has a slice for."""
+"""`FatKernel`: a compiled kernel that can be saved, loaded, and launched on each GPU of a fleet."""
 
 import functools
 import os
@@ -155,6 +155,13 @@ def _current_stream() -> Callable[[], int]:
         return lambda: 0
     import torch
 
-    if hasattr(torch.Stream, "native_handle"):  # torch.cuda.current_stream() costs more than a launch
-        return lambda: torch.accelerator.current_stream().native_handle
-    return lambda: torch.cuda.current_stream().cuda_stream
+    def native_handle() -> int:  # cheaper than making a torch.cuda.Stream for each launch
+        return int(torch.accelerator.current_stream().native_handle)
+
+    try:
+        native_handle()
+    except (AttributeError, RuntimeError):
+        if not torch.cuda.is_available():
+            return lambda: 0  # the loader says what is missing
+        return lambda: torch.cuda.current_stream().cuda_stream
+    return native_handle

@@ -1,4 +1,4 @@
-"""Tests a node's GPUs at once, each in its own process, so that a fault or a hang is reported and not suffered."""
+"""Tests a node's GPUs at once, each in its own process, so that a fault or a hang can be reported."""
 
 import json
 import os

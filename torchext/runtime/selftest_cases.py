@@ -90,7 +90,7 @@ def cases() -> dict[str, Case]:
 
 
 def run_on_tensors(case: Case, launch: Callable[..., Any]) -> torch.Tensor:
-    """Needs a ROCm torch. The stream is not the default one, so a launch on the wrong stream races its inputs."""
+    """Needs a ROCm torch. It uses a side stream, as programs that overlap their work do."""
     with torch.cuda.stream(torch.cuda.Stream()):
         out = torch.zeros_like(case.expected, device="cuda")
         launch(out, *(item.cuda() if isinstance(item, torch.Tensor) else item for item in case.inputs))
@@ -98,7 +98,7 @@ def run_on_tensors(case: Case, launch: Callable[..., Any]) -> torch.Tensor:
 
 
 def run_fat_kernel(case: Case, kernel: FatKernel) -> torch.Tensor:
-    """Runs on the current GPU, with torch's tensors where torch has HIP, and otherwise with HIP's own memory."""
+    """Runs on the current GPU: with tensors where torch has HIP, and otherwise with HIP's own memory."""
     if hip.torch_has_hip():
         return run_on_tensors(case, kernel[case.grid])
     with ExitStack() as allocations:

@@ -18,7 +18,7 @@ CompileKernel = Callable[..., FatKernel]
 
 
 def check_device(index: int, log: str, compile_kernel: CompileKernel) -> None:
-    """Appends each outcome to `log`. A check is logged as it starts too, since a GPU fault ends the process."""
+    """Appends each outcome to `log`. A check's start is logged too, since a GPU fault ends the process."""
     target = hip.devices()[index].profile.target
     with open(log, "a", buffering=1, encoding="utf-8") as file, hip.on_device(index):
 
