@@ -12,7 +12,8 @@ from typing import Any
 
 from torchext.bundle import MAX_BYTES, Bundle, CodeObject, Slice
 from torchext.cli.result import Result, size, table
-from torchext.errors import BundleError
+from torchext.compiler.toolchain import find_tool, run_tool
+from torchext.errors import BundleError, UnsupportedError
 from torchext.store import Cache, Pack, files, open_tier
 from torchext.store.entry import KERNELS
 from torchext.targets import parse_archs, targets_of
