@@ -128,7 +128,7 @@ def under_kills(phase, args):
         store, choose = Store(Cache(phase.cache.path)), random.Random(args.seed + number)
 
         def add(mark, old):
-            time.sleep(choose.uniform(0, 0.4))  # with the lock held and the new file open
+            time.sleep(choose.uniform(0, 1))  # with the lock held and the new file open
             return (old or b"") + f" {mark}".encode()
 
         for step in itertools.takewhile(lambda _: not phase.finishing.value, itertools.count()):
@@ -248,7 +248,7 @@ def under_damage(phase, args):
             break_call(*BROKEN_CALLS[number // 2 % len(BROKEN_CALLS)], choose)
         while not phase.finishing.value:
             phase.serve(store, choose.randrange(args.kernels), choose.choice(["kernels", "helpers"]))
-            time.sleep(0.02)
+            time.sleep(0.05)
         phase.log("damaged", sum(tier.faults.damaged for tier in store.tiers))
 
     choose, applied = random.Random(args.seed), collections.Counter()

@@ -83,6 +83,20 @@ def test_busy_clean_up_and_a_vanishing_read_cost_nothing(cache, builds, monkeypa
     assert builds.value == 1
 
 
+def test_a_name_that_the_file_system_remembers_as_absent_is_looked_up_again(cache, monkeypatch):
+    cache.put("kernels", KEY, CODE)
+    real, opened = os.open, set()
+
+    def with_a_negative_cache(path, *flags):
+        if path.endswith(".hipfb") and os.path.dirname(path) not in opened:
+            raise FileNotFoundError(errno.ENOENT, "remembered")
+        opened.add(path)
+        return real(path, *flags)
+
+    monkeypatch.setattr(os, "open", with_a_negative_cache)
+    assert cache.get("kernels", KEY) == CODE
+
+
 @pytest.mark.parametrize("call", ["open", "pread"])
 @pytest.mark.parametrize(("times", "built"), [(1, 0), (None, 1)], ids=["once", "always"])
 def test_a_stale_handle_is_retried_and_then_a_miss(cache, builds, monkeypatch, call, times, built):

@@ -66,16 +66,30 @@ class Directory:
 
     def read(self, kind: str, key: str, *, use: bool = False) -> bytes | None:
         """The entry, or None if there is none. Raises OSError if it cannot be served."""
-        retries = files.ATTEMPTS - 1
+        retries, refreshed = files.ATTEMPTS - 1, False
         while True:
             try:
                 return self._read_once(kind, key, use)
-            except (FileNotFoundError, NotADirectoryError, PermissionError):
+            except FileNotFoundError:
+                if refreshed:
+                    return None
+                refreshed = True
+                self._refresh(kind, key)
+            except (NotADirectoryError, PermissionError):
                 return None
             except OSError as error:
                 if error.errno not in files.TRANSIENT or not retries:
                     raise
                 retries -= 1
+
+    def _refresh(self, kind: str, key: str) -> None:
+        """NFS remembers that a name was absent until its directory is opened again.
+
+        A process that has waited for another node's build would otherwise miss once more.
+        """
+        for directory in (self._root, f"{self._root}/{kind}", f"{self._root}/{kind}/{key[:2]}"):
+            with contextlib.suppress(OSError):
+                os.close(os.open(directory, os.O_RDONLY | os.O_DIRECTORY))
 
     def _read_once(self, kind: str, key: str, use: bool) -> bytes:
         fd, status = files.open_for_reading(self.file(kind, key))
