@@ -20,6 +20,7 @@ def pytest_configure():
             os.environ.pop(name, None)
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps Ray on loopback, on Linux too
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 

@@ -69,6 +69,7 @@ class StrictMiss(Explained):
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:
-    """The known name that `name` is most likely a misspelling of."""
-    matches = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
-    return matches[0] if matches else None
+    """The known name that `name` is most likely a misspelling of: the first, among equals."""
+    likeness = {each: difflib.SequenceMatcher(None, each, name).ratio() for each in known}
+    best = max(likeness, key=likeness.__getitem__, default=None)
+    return best if best is not None and likeness[best] >= 0.5 else None

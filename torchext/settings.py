@@ -63,7 +63,7 @@ def split_packs(value: str | None) -> list[str]:
 def join_packs(packs: Iterable[str | os.PathLike[str]]) -> str:
     """The value of TORCHEXT_PACKS that names `packs` from any working directory."""
     items = []
-    for pack in map(os.fspath, packs):
+    for pack in (os.fspath(each) for each in packs):
         is_url = "://" in pack
         item = pack if is_url else os.path.abspath(os.path.expanduser(pack))
         if "," in item or (":" in item and not is_url):

@@ -37,6 +37,6 @@ def choose_codegen(name: str | None = None) -> Codegen:
         raise UnsupportedError(
             "no working clang was found",
             evidence=[f"{candidate.clang}: {candidate.reason}" for candidate in survey()],
-            hint=f"install clang with clang-offload-bundler, name one in {settings.CLANG}, or use --codegen triton",
+            hint=f"install clang and its bundler, name one in {settings.CLANG}, or use --codegen triton",
         )
     return Codegen(name, toolchain)

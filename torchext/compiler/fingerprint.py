@@ -28,6 +28,7 @@ _PURE_PACKAGES = {
 }
 _IMPURE_BUILTINS = {"open", "eval", "exec", "globals", "__import__"}
 _MAX_VALUES = 20_000
+_HEAP_TYPE = 1 << 9
 
 
 class Opaque(Exception):
@@ -55,7 +56,8 @@ def _references(source: str) -> _References:
         arguments.kwarg,
     ]
     parameters = {argument.arg for argument in named if argument}
-    chains, assigned, imports = set(), set(), False
+    chains: set[tuple[str, ...]] = set()
+    assigned, imports = set(), False
     pending: list[ast.AST] = list(function.body)
     # Triton evaluates a callee's defaults in its module, where no parameter hides a global.
     defaults = [node for node in (*arguments.defaults, *arguments.kw_defaults) if node]
@@ -79,6 +81,12 @@ def _references(source: str) -> _References:
 
 def _is_pure_package(module_name: object) -> bool:
     return isinstance(module_name, str) and module_name.partition(".")[0] in _PURE_PACKAGES
+
+
+def _is_library_class(kind: type) -> bool:
+    # A class made by exec() without a module name calls itself a builtin.
+    made_by_exec = kind.__module__ == "builtins" and kind.__flags__ & _HEAP_TYPE
+    return _is_pure_package(kind.__module__) and not made_by_exec
 
 
 class Fingerprint:
@@ -132,12 +140,13 @@ class Fingerprint:
         if isinstance(value, types.BuiltinFunctionType) and _is_pure_package(value.__module__):
             return f"{value.__module__}.{value.__name__}"
         # Only instances of plain Python classes keep all of their state in __dict__.
-        if hasattr(value, "__dict__") and kind.__new__ is object.__new__ and not hasattr(kind, "__slots__"):
+        is_plain = id(kind.__new__) == id(object.__new__) and not hasattr(kind, "__slots__")
+        if is_plain and hasattr(value, "__dict__"):
             return self._class(kind) + self.describe(vars(value))
         raise Opaque(f"a value of type {kind.__module__}.{kind.__qualname__}")
 
     def _class(self, kind: type) -> str:
-        if _is_pure_package(kind.__module__):
+        if _is_library_class(kind):
             return kind.__qualname__
         if id(kind) in self._seen and self._seen[id(kind)][1] == kind.__qualname__:
             return kind.__qualname__
@@ -145,7 +154,7 @@ class Fingerprint:
         members = {
             name: member
             for base in reversed(kind.__mro__)
-            if not _is_pure_package(base.__module__)
+            if not _is_library_class(base)
             for name, member in vars(base).items()
             if _is_written_member(name, member)
         }
@@ -155,7 +164,7 @@ class Fingerprint:
         if not hasattr(function, "fn"):  # a constexpr method, bound to its instance
             return self.describe((function.__self__, function.__func__))
         if _is_pure_package(function.__module__):
-            return f"{function.__module__}.{function.__name__}"
+            return f"{function.__module__}.{function.__name__}:{_digest(function.src)}"
         traits = f"{type(function).__name__} noinline={bool(getattr(function, 'noinline', False))}"
         is_constexpr_function = not hasattr(function, "params")
         return self._function(function.fn, function.src, traits, as_python=is_constexpr_function)

@@ -17,8 +17,8 @@ _KERNEL = re.compile(r'^define [^@\n]*amdgpu_kernel void @"?([\w.$]+)"?\((.*)\)(
 _SCALARS = {"half": "fp16", "bfloat": "bf16", "float": "fp32", "double": "fp64"}
 # What shows that IR was lowered for one wave size. 0x27000 and 0x31027000 are buffer descriptors' flags.
 _WAVE_EVIDENCE = {
-    64: r"\+wavefrontsize64|llvm\.amdgcn\.(?:ballot\.i64|s?mfma\w*)|update\.dpp.*i32 32[23],|buffer\.rsrc.*i32 159744\)",
-    32: r"\+wavefrontsize32|llvm\.amdgcn\.(?:ballot\.i32|s?wmma\w*|permlanex16)|buffer\.rsrc.*i32 822243328\)",
+    64: r"\+wavefrontsize64|llvm\.amdgcn\.(?:ballot\.i64|s?mfma)|update\.dpp.*i32 32[23],|rsrc.*i32 159744\)",
+    32: r"\+wavefrontsize32|llvm\.amdgcn\.(?:ballot\.i32|s?wmma|permlanex16)|rsrc.*i32 822243328\)",
 }
 _USES_WAVES = re.compile(
     r"llvm\.amdgcn\.(?:ballot|ds\.b?permute|ds\.swizzle|mbcnt|mov\.dpp|permlane|read(?:first)?lane|update\.dpp"
@@ -80,7 +80,7 @@ class ForeignIr:
         )
 
     def for_targets(self, targets: tuple[str, ...]) -> list[LlvmIr]:
-        """BuildError if this IR would be wrong on one of them. An intrinsic that one lacks is left to LLVM."""
+        """BuildError if this IR would be wrong on one. An intrinsic that one lacks is left to LLVM."""
         for target in targets:
             if misfit := self._misfit(target, targets):
                 raise BuildError(
@@ -99,7 +99,7 @@ class ForeignIr:
         if self.wave_size not in (None, wave_size):
             return f"it was lowered for a wave size of {self.wave_size}, and {target} has {wave_size}"
         if self.wave_size is None and (use := _USES_WAVES.search(self.text)):
-            return f"it uses {use[0]}, which depends on the wave size, and does not show its own: give the wave size"
+            return f"it uses {use[0]} and does not show what it was lowered for: give the wave size"
         if self.threads % wave_size:
             return f"its {self.threads} threads are not whole waves of {wave_size}"
         if (self.lds or 0) > lds:

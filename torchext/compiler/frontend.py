@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torchext.compiler.exclusive import quietly
 from torchext.compiler.options import resolve_options
 from torchext.compiler.recipe import Recipe
 from torchext.compiler.request import Request
@@ -28,7 +29,8 @@ def recipe_of(request: Request) -> Recipe:
             options = resolve_options(request.identity.options, target, libraries)
             trace = next((trace for trace in distinct if trace.holds_for(target, options)), None)
             if trace is None:
-                distinct.append(trace := trace_front_end(request.src, target, options))
+                with quietly():
+                    distinct.append(trace := trace_front_end(request.src, target, options))
         except Exception as error:  # what another target makes of the kernel must not fail this one
             rejections[target] = {"type": type(error).__name__, "message": str(error)}
         else:

@@ -14,7 +14,7 @@ from torchext.errors import UnsupportedError
 from torchext.targets import Builds
 
 # Nothing in these can change an AMD kernel.
-_IRRELEVANT = {"__pycache__", "nvidia", "include", "profiler", "tools", "instrumentation", "libproton.so"}
+_IRRELEVANT = {"__pycache__", "nvidia", "include", "profiler", "instrumentation", "libproton.so"}
 _LARGE = 4 << 20
 _INSTALL_SECONDS = 600
 

@@ -62,7 +62,7 @@ def emit_code_object(source: LlvmIr) -> bytes:
 
 @functools.cache
 def target_features(target: str) -> tuple[str, ...]:
-    """The features that Triton's `make_amdgcn` gives its LLVM. Releases before 3.9 turn off true 16-bit code."""
+    """The features that Triton's `make_amdgcn` gives its LLVM. Before 3.9 it turns off true 16-bit code."""
     mentions = inspect.getsource(inspect.getmodule(backend_of(target)))  # type: ignore[arg-type]
     return ("-real-true16",) if target.startswith("gfx11") and "-real-true16" in mentions else ()
 

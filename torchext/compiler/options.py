@@ -7,13 +7,13 @@ precisions, the fp8 types. Only those that differ from that GPU's defaults say a
 import functools
 import json
 import os
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 
+from torchext.compiler.exclusive import quietly
 from torchext.compiler.identity import file_digest
 from torchext.targets import TARGETS
 
@@ -46,21 +46,20 @@ def user_libraries(resolved: Any, target: str) -> dict[str, str]:
 def portable_options(resolved: Any, target: str) -> dict[str, Any]:
     """The options as JSON values that mean the same on every target. Libraries appear as digests."""
     # The default of enable_fp_fusion follows a variable, so it is always stated.
-    portable = {"enable_fp_fusion": bool(resolved.enable_fp_fusion)}
+    portable: dict[str, Any] = {"enable_fp_fusion": bool(resolved.enable_fp_fusion)}
     for name, default in _defaults(target).items():
         value = getattr(resolved, name)
         if value != default and name != LIBRARIES and _as_tuples(value) != default:
             portable[name] = value if isinstance(value, int | str) else json.loads(json.dumps(value))
     if libraries := user_libraries(resolved, target):
-        portable[LIBRARIES] = {name: file_digest(path).hex() for name, path in libraries.items()}  # type: ignore[assignment]
+        portable[LIBRARIES] = {name: file_digest(path).hex() for name, path in libraries.items()}
     return portable
 
 
 def resolve_options(portable: Mapping[str, Any], target: str, libraries: Mapping[str, str]) -> Any:
     """Triton's options object for `target`. `libraries` gives the path of each of the user's."""
     given = {name: _as_tuples(value) for name, value in portable.items() if name != LIBRARIES}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that gfx950 overrides kpack is no news to a user of gfx942
+    with quietly():
         return backend_of(target).parse_options({**given, LIBRARIES: dict(libraries)})
 
 

@@ -1,4 +1,4 @@
-"""Builds slices on a Ray cluster. Its workers share no files with the driver: recipes go out, slices come back."""
+"""Builds slices on a Ray cluster. No files are shared: recipes go out, and slices come back."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

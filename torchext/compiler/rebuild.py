@@ -41,8 +41,8 @@ def rebuild(
         for target in targets_of(profiles):
             if f"graphs/{target}" not in kinds:
                 session.note(
-                    f"{target} has kernels but no graphs: its nodes will run Inductor, which may choose other "
-                    "configs there; build from the model to cover both"
+                    f"{target} has kernels but no graphs: its nodes will run Inductor, which may choose "
+                    "other configs there; build from the model to cover both"
                 )
     if isinstance(source, Cache):
         for kind in kinds:

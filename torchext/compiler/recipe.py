@@ -1,4 +1,4 @@
-"""Recipes: plain data from which a kernel is built for any target. Neither torch nor Triton is needed here."""
+"""Recipes: plain data from which a kernel is built for any target. No torch, no Triton."""
 
 import hashlib
 import json
@@ -33,7 +33,7 @@ class Identity:
 
     @cached_property
     def key(self) -> str:
-        """Related kernels get keys with a common prefix, so that a miss can be explained by its neighbours."""
+        """Related kernels get keys with a common prefix, so that neighbours can explain a miss."""
         rest = [self.name, self.triton, self.source, self.specialisation, self.variables]
         return (
             _digest(self.name, SAME_NAME)
@@ -93,8 +93,12 @@ class Recipe:
             identity = document["identity"]
             return cls(
                 Identity(
-                    *(str(identity[part]) for part in ("name", "triton", "source")),  # type: ignore[arg-type]
-                    *(dict(identity[part]) for part in ("specialisation", "variables", "options")),  # type: ignore[arg-type]
+                    name=str(identity["name"]),
+                    triton=str(identity["triton"]),
+                    source=str(identity["source"]),
+                    specialisation=dict(identity["specialisation"]),
+                    variables=dict(identity["variables"]),
+                    options=dict(identity["options"]),
                 ),
                 str(document["language"]),
                 tuple((str(name), str(kind)) for name, kind in document["signature"]),

@@ -14,6 +14,7 @@ _TOKEN = re.compile(
 )
 _MAY_HOLD_LITERAL = re.compile(rf"^.*(?:{'|'.join(FORMATS)}).*$", re.MULTILINE)
 _ARITHMETIC = re.compile(r"^(\s+%\S+ = f(?:add|sub|mul)) ", re.MULTILINE)
+_VMCNT_0 = 0x0F70  # on gfx9: wait for every vector memory operation, and for no other counter
 _FP_ENVIRONMENT = re.compile(r"denormal_fpenv\(([^)]*)\)")
 
 # (first LLVM release that reads it, pattern, replacement). Each states a fact that only helps the
@@ -32,7 +33,7 @@ _SPELLINGS: tuple[tuple[int, str, str], ...] = (
 
 
 def respell(text: str, llvm_major: int, *, contract: bool) -> str:
-    """`contract` allows fused multiply-adds. clang ignores -ffp-contract for IR, so each operation must say so."""
+    """`contract` allows fused multiply-adds. clang ignores -ffp-contract for IR, so the IR must say it."""
     text = re.sub(r'^target triple = ".*"$', f'target triple = "{TRIPLE}"', text, flags=re.MULTILINE)
     text = _MAY_HOLD_LITERAL.sub(lambda line: _respell_literals(line[0]), text)
     if llvm_major < 23:
@@ -41,6 +42,24 @@ def respell(text: str, llvm_major: int, *, contract: bool) -> str:
         if llvm_major < first_release:
             text = re.sub(pattern, replacement, text)
     return _ARITHMETIC.sub(r"\1 contract ", text) if contract else text
+
+
+def has_async_copies(text: str) -> bool:
+    return "@llvm.amdgcn.asyncmark(" in text
+
+
+def with_plain_copies(text: str) -> str:
+    """gfx950's asynchronous copies to LDS, for an LLVM that has no marks to wait on.
+
+    The instructions are the same, and each wait is for all of them. That is exact where Triton waits for the
+    latest mark, and otherwise gives up some overlap, so this is more than a spelling.
+    """
+    text = re.sub(r"^declare void @llvm\.amdgcn\.(?:wait\.)?asyncmark\(.*\n", "", text, flags=re.MULTILINE)
+    text = re.sub(r"^.*call void @llvm\.amdgcn\.asyncmark\(.*\n", "", text, flags=re.MULTILINE)
+    text = re.sub(r"wait\.asyncmark\(i16 \d+\)", f"s.waitcnt(i32 {_VMCNT_0})", text)
+    text = re.sub(r"(@llvm\.amdgcn\.[\w.]*load)\.async((?:\.to)?\.lds)", r"\1\2", text)
+    declaration = "declare void @llvm.amdgcn.s.waitcnt("
+    return text if declaration in text else f"{text}\n{declaration}i32 immarg)\n"
 
 
 def _respell_literals(line: str) -> str:

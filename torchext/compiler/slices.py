@@ -9,9 +9,9 @@ from torchext.compiler.identity import triton_version
 from torchext.compiler.llvm_ir import LlvmIr
 from torchext.compiler.pressure import Pressure
 from torchext.compiler.recipe import Recipe
-from torchext.compiler.respell import respell
+from torchext.compiler.respell import has_async_copies, respell, with_plain_copies
 from torchext.compiler.toolchain import Toolchain
-from torchext.errors import BuildError, BundleError
+from torchext.errors import BuildError
 
 
 def build_slice(recipe: Recipe, target: str, codegen: Codegen) -> Slice:
@@ -21,18 +21,30 @@ def build_slice(recipe: Recipe, target: str, codegen: Codegen) -> Slice:
 def compile_ir(source: LlvmIr, codegen: Codegen) -> Slice:
     if codegen.toolchain is None:
         return _by_triton(source)
+    if codegen.name == "clang":
+        return _by_clang_alone(source, codegen.toolchain)
     try:
-        built = _by_clang(source, codegen.toolchain)
-    except (BuildError, BundleError) as error:
-        if codegen.name == "auto":
-            reason = next((line for line in error.evidence if "error" in line), error.message)
-            return _noted(_by_triton(source), f"{codegen.producer} could not build it: {reason}")
+        return _better(_by_clang(source, codegen.toolchain), source)
+    except BuildError as error:
+        reason = " ".join(error.evidence[:2]) or error.message
+        return _noted(_by_triton(source), f"{codegen.producer} cannot build it: {reason}")
+
+
+def _by_clang_alone(source: LlvmIr, toolchain: Toolchain) -> Slice:
+    try:
+        try:
+            return _by_clang(source, toolchain)
+        except BuildError:
+            if not has_async_copies(source.text):
+                raise
+        built = _by_clang(replace(source, text=with_plain_copies(source.text)), toolchain)
+        return _noted(built, "it lacks Triton's asynchronous copies, so each wait is for all of them")
+    except BuildError as error:
         raise BuildError(
-            f"{codegen.producer} cannot build the LLVM IR of Triton {triton_version()}",
-            evidence=[str(error)],
+            f"{toolchain.producer} cannot build the LLVM IR of Triton {triton_version()}",
+            evidence=[error.message, *error.evidence],
             hint="use a newer clang, or --codegen auto, which leaves such slices to Triton's own LLVM",
         ) from None
-    return _better(built, source) if codegen.name == "auto" else built
 
 
 def _by_triton(source: LlvmIr) -> Slice:

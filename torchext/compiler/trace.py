@@ -4,7 +4,6 @@ The front end learns of its target in three ways: the options, the back end's he
 the active driver (`tl.target_info`). Another target that gives the same answers gets the same output.
 """
 
-import os
 import re
 import threading
 from collections.abc import Callable, Iterator
@@ -17,6 +16,7 @@ from triton.compiler import CompilationError
 from triton.compiler.compiler import filter_traceback
 from triton.runtime import driver
 
+from torchext.compiler.exclusive import exclusively
 from torchext.compiler.options import backend_of, gpu_target
 from torchext.patching import Patches
 
@@ -26,15 +26,6 @@ Question = Callable[[str, Any], Any]
 _DIRECTORY = re.compile(r'(?<=loc\(")[^"]*/(?=[^"/]*":\d)')
 # Inductor names a kernel's file after a hash that covers the device's index and properties.
 _GENERATED_MODULE = re.compile(r"\bc[a-z2-7]{51}(?=[.:])")
-_lock = threading.RLock()
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
 
 
 @dataclass(frozen=True)
@@ -48,7 +39,7 @@ class Trace:
         causes, cause = [], self.error
         while isinstance(cause, CompilationError):
             causes.append(cause)
-            cause = cause.__cause__  # type: ignore[assignment]
+            cause = cause.__cause__
         innermost = causes[-1] if causes else self.error
         return {
             "type": type(innermost).__name__,
@@ -112,6 +103,6 @@ def _driver_reporting(current_target: Callable[[], Any]) -> Iterator[None]:
             lambda config: Driver() if threading.get_ident() == tracing_thread else original.fget(config)
         )
 
-    with _lock, Patches() as patches:
+    with exclusively(), Patches() as patches:
         patches.wrap(type(driver), "active", active)
         yield

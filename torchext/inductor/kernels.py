@@ -31,7 +31,7 @@ def compile_kernel(
     """Build a `@triton.jit` function for each target in `archs`.
 
     `signature` gives the type of each run-time argument, by name or in order: `*fp32`, `i32`. The suffix
-    `:16` promises a multiple of 16, and `:2g` a tensor under 2 GiB. `options` are Triton's, such as num_warps.
+    `:16` promises a multiple of 16, and `:2g` a tensor under 2 GiB. `options` are Triton's own.
     """
     targets, generator, store = targets_of(fleet(archs)), choose_codegen(codegen), Store.open()
     triton_root()

@@ -45,7 +45,7 @@ def submit(label: str, argv: Sequence[str], stdin: bytes = b"") -> None:
 
 
 def wait() -> None:
-    """Wait for the builds that run behind this job. Raises BuildError for those that failed since the last call."""
+    """Wait for the builds behind this job. Raises BuildError for those that failed since the last call."""
     failures = {event[1]: event[1] for event in journal.own_events() if event[0] == "lost"}
     if queue := _queue():
         _drain_until_empty(queue)

@@ -28,7 +28,7 @@ _LONGEST_FILE_NAME = 150
 
 
 class Stages(AsmDict):  # type: ignore[misc]
-    """`kernel.asm`. The code object is here; an earlier stage is lowered from the recipe when it is asked for."""
+    """`kernel.asm`. The code object is here; an earlier stage is lowered from the recipe on demand."""
 
     def __init__(self, key: str, built: Slice, store: Store) -> None:
         super().__init__(hsaco=built.code)

@@ -84,7 +84,7 @@ def switch_on(patches: Patches, packs: Packs | None, strict: bool | None) -> boo
 
 @contextmanager
 def intercept(function: Callable[[Any, Any, Any], Any]) -> Iterator[None]:
-    """While open, each AMD `triton.compile(src, target, options)` returns `function(src, target, options)`."""
+    """While open, each AMD `triton.compile` returns `function(src, target, options)`."""
     with Patches() as patches:
         _install(patches)
         _push(patches, _interceptors, function)

@@ -52,8 +52,8 @@ def choose_fleet(
     and the default. The inherited lists were written for other tools, so unknown names are skipped.
     """
     chosen = named_fleet(archs)
-    sources = [("PYTORCH_ROCM_ARCH", lambda: [os.environ.get("PYTORCH_ROCM_ARCH", "")]), *inherited]
-    for origin, read in sources:
+    chosen = chosen or _parse_inherited("PYTORCH_ROCM_ARCH", [os.environ.get("PYTORCH_ROCM_ARCH", "")])
+    for origin, read in inherited:
         chosen = chosen or _parse_inherited(origin, read())
     return _distinct([*(chosen or parse_archs(_DEFAULT)), *local])
 

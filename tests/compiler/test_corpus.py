@@ -1,0 +1,86 @@
+"""A part of the corpus, one target a kernel. `-m slow` and benchmarks/machine_code.py run it all."""
+
+import json
+import statistics
+
+import pytest
+import triton
+
+import torchext
+from support.corpus import TARGETS, direct, generated
+from support.corpus.case import disassemble
+from support.kernels import machine_code
+from torchext.compiler.codegen import choose_codegen
+from torchext.compiler.lowering import emit_llvm_ir
+from torchext.compiler.options import gpu_target
+from torchext.compiler.slices import compile_ir
+
+PART = {
+    "axpy_unfused": "gfx90a",
+    "clamp_half": "gfx1100",
+    "clamp_bfloat": "gfx942",
+    "embedding": "gfx950",
+    "gelu": "gfx942",
+    "softmax": "gfx90a",
+    "cumulative_sum": "gfx1100",
+    "matmul_fp16": "gfx950",
+    "attention": "gfx942",
+    "scatter_add": "gfx90a",
+    "quantise_fnuz": "gfx942",
+}
+WRITTEN = {case.name: case for case in direct.cases()}
+
+
+@pytest.fixture(scope="module", params=["part", pytest.param("whole", marks=pytest.mark.slow)])
+def corpus(request, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("corpus")
+    generated.generate(directory, ["gelu", "layer_norm"] if request.param == "part" else None)
+    if request.param == "whole":
+        return [
+            (case, target) for case in (*WRITTEN.values(), *generated.cases(directory)) for target in TARGETS
+        ]
+    return [
+        *((WRITTEN[name], target) for name, target in PART.items()),
+        *zip(generated.cases(directory), TARGETS, strict=False),
+    ]
+
+
+def launch_metadata(kernel):
+    """Stock Triton's has been through JSON, and holds the compile's variables, which are in capitals."""
+    fields = json.loads(json.dumps(kernel.metadata._asdict(), default=vars))
+    return {name: value for name, value in fields.items() if name != "hash" and not name.isupper()}
+
+
+def test_the_hook_serves_stock_tritons_machine_code_and_metadata(corpus, monkeypatch):
+    monkeypatch.setenv("TORCHEXT_CODEGEN", "triton")
+    for case, target in corpus:
+        stock = case.stock(target)
+        with torchext.enable():
+            served = triton.compile(case.src, target=gpu_target(target), options=dict(case.options))
+        assert served.hash != stock.hash
+        assert machine_code(served.kernel) == machine_code(stock.kernel), (case.name, target)
+        assert launch_metadata(served) == launch_metadata(stock), (case.name, target)
+        assert served.packed_metadata == stock.packed_metadata
+
+
+@pytest.mark.clang
+def test_clang_builds_it_with_as_few_instructions_as_triton(corpus):
+    clang, ratios = choose_codegen("clang"), []
+    if clang.toolchain.major < 22:
+        pytest.skip("needs clang 22, the first to know all of the corpus's targets and intrinsics")
+    for case, target in corpus:
+        source = emit_llvm_ir(case.recipe(), target)
+        by_clang, by_triton = compile_ir(source, clang), compile_ir(source, choose_codegen("triton"))
+        assert by_clang.producer.startswith("clang")
+        ratios.append(len(disassemble(by_clang.code)) / len(disassemble(by_triton.code)))
+    assert statistics.geometric_mean(ratios) <= 1.03
+
+
+@pytest.mark.clang
+@pytest.mark.parametrize("fusion", [True, False])
+def test_clang_fuses_multiplies_and_adds_only_where_the_kernel_allows(fusion):
+    case = direct.written(
+        "", direct.axpy, "*fp32 *fp32 fp32 i32", options={"enable_fp_fusion": fusion}, BLOCK=256
+    )
+    built = compile_ir(emit_llvm_ir(case.recipe(), "gfx942"), choose_codegen("clang"))
+    assert any("fma" in instruction for instruction in disassemble(built.code)) == fusion

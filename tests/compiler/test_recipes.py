@@ -1,0 +1,141 @@
+"""A slice built from another target's recipe equals a direct compile, or is not built."""
+
+import subprocess
+import sys
+import types
+
+import pytest
+import triton
+from triton import knobs
+
+from support.kernels import compile_for, load, machine_code, source, square
+from torchext.compiler.build import ensure
+from torchext.compiler.codegen import choose_codegen
+from torchext.compiler.frontend import record
+from torchext.compiler.options import backend_of, gpu_target
+from torchext.compiler.recipe import Recipe
+from torchext.compiler.slices import build_slice
+from torchext.errors import PackError
+from torchext.store import Store
+
+EMBEDDED = choose_codegen("triton")
+
+
+def rebuilt(src, recorded_on, target, **options):
+    """As @triton.jit does, this hands over options that are resolved for the recording GPU."""
+    recipe = record(src, recorded_on, vars(backend_of(recorded_on).parse_options(options)))
+    return machine_code(build_slice(Recipe.from_bytes(recipe.to_bytes()), target, EMBEDDED).code)
+
+
+def test_the_front_end_runs_once_where_the_target_does_not_matter(monkeypatch):
+    src, runs = source(), []
+    make_ir = src.make_ir
+    monkeypatch.setattr(src, "make_ir", lambda *args: runs.append(args) or make_ir(*args))
+    assert (len(record(src, "gfx90a", {}).sources), len(runs)) == (6, 1)
+
+
+def test_a_recipe_is_the_same_wherever_it_was_recorded():
+    assert (
+        len({record(source(square), target, {}).to_bytes() for target in ("gfx90a", "gfx942", "gfx1100")})
+        == 1
+    )
+
+
+@pytest.mark.parametrize(("recorded_on", "target"), [("gfx90a", "gfx942"), ("gfx942", "gfx90a")])
+def test_the_default_dot_precision_is_each_targets_own(recorded_on, target):
+    src = source(square, BLOCK=32)
+    assert rebuilt(src, recorded_on, target) == machine_code(compile_for(target, src).kernel)
+    sources = record(src, recorded_on, {}).sources
+    assert sources["gfx942"] != sources["gfx90a"]
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx950", "gfx1100"])
+def test_target_info_and_the_thread_count_answer_for_the_target(tmp_path, monkeypatch, target):
+    text = """
+    from triton.language.extra import hip
+
+    @triton.jit
+    def kernel(x):
+        tl.store(x, hip.num_threads() + 1000 * tl.target_info.is_hip_cdna3() + 2000 * tl.target_info.is_hip_cdna4())
+    """
+    src = source(load(tmp_path, text.replace("hip.num_threads", "hip.utils.num_threads")).kernel, "*i32")
+    ours = rebuilt(src, "gfx90a", target)
+    node = types.SimpleNamespace(get_current_target=lambda: gpu_target(target))
+    monkeypatch.setattr(triton.runtime.driver, "_active", node)
+    assert ours == machine_code(compile_for(target, src).kernel)
+
+
+def test_a_refusal_belongs_to_the_targets_that_refuse(tmp_path):
+    text = """
+    @triton.jit
+    def kernel(x):
+        tl.static_assert(tl.target_info.is_hip_cdna3(), "MI300 only")
+    """
+    recipe = record(source(load(tmp_path, text).kernel), "gfx90a", {})
+    assert list(recipe.sources) == ["gfx942"]
+    assert recipe.rejections["gfx950"]["type"] == "CompileTimeAssertionFailure"
+    assert "MI300 only" in recipe.rejections["gfx950"]["message"]
+
+
+def test_a_kernel_that_asks_the_machine_is_left_out_for_other_targets(tmp_path):
+    text = """
+    @triton.constexpr_function
+    def cores():
+        import os
+        return os.cpu_count()
+
+    @triton.jit
+    def kernel(x):
+        tl.store(x, cores())
+    """
+    recipe = record(source(load(tmp_path, text).kernel), "gfx90a", {})
+    result = ensure(recipe, ["gfx90a", "gfx942"], Store.open(), EMBEDDED)
+    assert result.built == ("gfx90a",)
+    assert "what cores imports" in str(result.failed["gfx942"])
+
+
+def test_the_recorded_variables_apply_and_not_the_builders():
+    src = source(BLOCK=1024)
+    src.attrs = {(0,): [["tt.divisibility", 16], ["tt.pointer_range", 32]]}
+    with knobs.amd.scope():
+        knobs.amd.use_buffer_ops = False
+        recipe, direct = record(src, "gfx90a", {}), compile_for("gfx942", src).kernel
+    assert machine_code(build_slice(recipe, "gfx942", EMBEDDED).code) == machine_code(direct)
+    assert machine_code(direct) != machine_code(compile_for("gfx942", src).kernel)
+
+
+def test_no_path_reaches_a_recipe_or_a_code_object(tmp_path):
+    text = "@triton.jit\ndef kernel(x, n):\n    tl.device_assert(tl.max(tl.arange(0, 64)) < n, 'too few')\n"
+    recipes = [record(source(load(tmp_path / name, text).kernel), "gfx942", {"debug": True}) for name in "ab"]
+    first, second = (build_slice(recipe, "gfx942", EMBEDDED).code for recipe in recipes)
+    assert first == second
+    assert not any(
+        place.encode() in first + recipes[0].to_bytes() for place in (str(tmp_path), "site-packages")
+    )
+
+
+def test_gluon_kernels_are_rebuilt_too(tmp_path):
+    text = """
+    from triton.experimental import gluon
+    from triton.experimental.gluon import language as gl
+
+    @gluon.jit
+    def kernel(x):
+        i = gl.arange(0, 256, layout=gl.BlockedLayout([1], [64], [4], [0]))
+        gl.store(x + i, gl.load(x + i) * 2)
+    """
+    from triton.experimental.gluon._runtime import GluonASTSource
+
+    src = GluonASTSource(load(tmp_path, text).kernel, {"x": "*fp32"})
+    assert rebuilt(src, "gfx90a", "gfx950") == machine_code(compile_for("gfx950", src).kernel)
+
+
+@pytest.mark.parametrize("data", [b"", b"[]", b'{"format": 2}', b'{"format": 1, "identity": 3}'])
+def test_an_unreadable_recipe_is_an_error(data):
+    with pytest.raises(PackError, match="cannot be read"):
+        Recipe.from_bytes(data)
+
+
+def test_recipes_and_sessions_need_no_triton_in_their_process():
+    check = "import sys, torchext.compiler.session; assert not {'torch', 'triton'} & set(sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
