@@ -128,6 +128,7 @@ def test_two_plans_for_one_directory_do_not_both_run_and_nodes_do_not_compete(jo
 def test_the_copy_of_torchext_is_enough_for_a_bare_python(job, tmp_path):
     plan = runners.plan("primus", job=job, launcher="slurm", system=node(**stand_ins(tmp_path, "true")))
     runners.run(plan)
+    assert os.path.isdir(plan.environ["TORCHEXT_CACHE_DIR"])
     script = (
         "import importlib.metadata as m, torchext.cli.display, torchext.runners, torchext.bundle;"
         "import fsspec, yaml; print(torchext.__file__, *m.entry_points(group='torch_dynamo_backends').names)"

@@ -59,14 +59,14 @@ def system(tmp_path):
         defaults = defaults.replace(f'"{device}"', '"/dev/null"')
     (tmp_path / ".primus.yaml").write_text(defaults)
     for name, script in STAND_INS.items():
-        write_program(tmp_path / "bin" / name, script)
+        write_program(tmp_path / "bin" / name, script, "/bin/bash")  # Primus exports functions
     return node("mi300x", PATH=f"{tmp_path}/bin:{os.defpath}", HOME=str(tmp_path), PRIMUS_PATH=str(home))
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_primus_accepts_the_experiment_and_the_command(tmp_path, system, framework, launcher):
-    (tmp_path / "my data").mkdir()
+    (tmp_path / "my data/text").mkdir(parents=True)
     (pack := tmp_path / "my model.pack").touch()
     (job := tmp_path / "job.yaml").write_text(
         f"name: demo\nframework: {framework}\nmodel: LLAMA3.1_8b\ndata: ./my data/text\nsteps: 50\nlr: 1e-5\n"

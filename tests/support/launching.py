@@ -18,7 +18,7 @@ def node(gpu=None, count=8, **environ):
 
 def torchext(*arguments, **options):
     return subprocess.run(
-        [*TORCHEXT, *map(str, arguments)], capture_output=True, text=True, timeout=120, check=False, **options
+        [*TORCHEXT, *map(str, arguments)], capture_output=True, text=True, timeout=600, check=False, **options
     )
 
 

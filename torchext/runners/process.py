@@ -52,7 +52,7 @@ def run(plan: Plan, *, log: str | os.PathLike[str] | bool = True, stdout: int = 
         file = _open_own_log(plan) if log is True else named
         writer = Log(stack.enter_context(file)) if file else None
         if writer:
-            writer.write(os.fsencode(f"{plan}\n\n"))
+            writer.write(_encode(f"{plan}\n\n"))
         journal_directory(directory).mkdir()
         journal = Journal(journal_directory(directory))
         environ = {**plan.system.environ, **plan.environ, **journal.environ}
@@ -67,7 +67,7 @@ def run(plan: Plan, *, log: str | os.PathLike[str] | bool = True, stdout: int = 
             ) from None
         stats = journal.stats()
         if writer:
-            writer.write(os.fsencode(f"torchext: {stats.summary()}\n"))
+            writer.write(_encode(f"torchext: {stats.summary()}\n"))
         return Outcome(exit_code, stats, Path(file.name) if file else None, plan.checkpoints)
 
 
@@ -100,13 +100,18 @@ def _create_run(plan: Plan, stack: contextlib.ExitStack) -> Path:
 def _create(path: Path, content: Content) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     if isinstance(content, Mapping):
+        path.mkdir(exist_ok=True)
         for name, entry in content.items():
             _create(path / name, entry)
     elif isinstance(content, Path) and content.is_dir():
         shutil.copytree(content, path, ignore=shutil.ignore_patterns("__pycache__"))
     else:
         with path.open("xb") as file:
-            file.write(content.read_bytes() if isinstance(content, Path) else os.fsencode(content))
+            file.write(content.read_bytes() if isinstance(content, Path) else _encode(content))
+
+
+def _encode(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
 
 
 def _open_named_log(path: Path) -> BinaryIO:

@@ -80,7 +80,7 @@ class _Server(Runner[Installation]):
         value = plan.advise(
             self.aiter_switch, "0" if obstacle else "1", obstacle or "AITER supports this GPU"
         )
-        if not self._is_on(value or ""):
+        if str(value).lower() not in ("1", "true"):
             return
         if obstacle:
             plan.warnings.append(f"{self.aiter_switch} is on as you set it, though {obstacle}")
@@ -89,9 +89,6 @@ class _Server(Runner[Installation]):
         for part, work in self.aiter_parts.items():
             plan.advise(f"{self.aiter_switch}_{part}", "1", f"AITER's kernels for {work}")
         plan.advise("AITER_ENABLE_VSKIP", "0", "users report crashes in AITER's MoE kernels that 0 cures")
-
-    def _is_on(self, value: str) -> bool:
-        return value.lower() in ("1", "true")
 
 
 class Vllm(_Server):
@@ -123,9 +120,6 @@ class Sglang(_Server):
     example = "serve --model-path MODEL"
     aiter_switch = "SGLANG_USE_AITER"
     plugin_list = "SGLANG_PLUGINS"
-
-    def _is_on(self, value: str) -> bool:
-        return value.lower() in ("1", "true", "yes", "y")
 
 
 @dataclass(frozen=True)

@@ -163,6 +163,7 @@ def _read(path: Path, environ: Mapping[str, str], cwd: Path) -> Experiment:
     module = _section(tree["modules"], tuple(_STAGES), f"{path}: modules")
     trainer, where = tree[modules][module], f"{path}: modules.{module}"
     _fill_in(trainer, ("framework", "config", "model"), where, environ)
+    trainer["framework"] = trainer["framework"].lower()
     if trainer["framework"] not in FRAMEWORKS:
         raise UsageError(
             f"{where} has the framework {trainer['framework']!r}", hint=f"use {' or '.join(FRAMEWORKS)}"

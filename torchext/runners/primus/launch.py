@@ -1,5 +1,6 @@
 """The primus-cli command line for each launcher."""
 
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -50,10 +51,11 @@ def _shows(mount: str, path: Path, *, writable: bool) -> bool:
 
 def check_path(path: Path, forbidden: str) -> None:
     for character in str(path):
-        if character in forbidden or not character.isprintable():
+        spellable = character.encode(sys.getfilesystemencoding(), "ignore")
+        if character in forbidden or not character.isprintable() or not spellable:
             raise UsageError(
-                f"primus-cli cannot be given a path with {character!r} in it",
-                evidence=[str(path)],
+                f"primus-cli cannot be given a path with {character!a} in it",
+                evidence=[ascii(str(path))],
                 hint="rename it, or give a link to it",
             )
 

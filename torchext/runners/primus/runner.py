@@ -23,7 +23,6 @@ from torchext.runners.process import journal_directory
 from torchext.runners.rccl import advise_channels
 from torchext.runners.system import System, describe, find_program
 from torchext.runtime.journal import Journal
-from torchext.targets import Profile
 
 _TARGETS = ("gfx942", "gfx950")
 _PROGRAMS = {"direct": ("torchrun",), "container": ("docker", "podman")}  # otherwise srun
@@ -101,7 +100,7 @@ def _free_directory(runs: Path, system: System) -> Path:
 
 
 def _advise_gpus(plan: Plan, job: Job) -> None:
-    gpus: tuple[Profile, ...] = plan.system.gpus
+    gpus = plan.system.gpus
     if others := tuple(gpu for gpu in gpus if gpu.target not in _TARGETS):
         raise UnsupportedError(
             f"Primus supports {' and '.join(_TARGETS)}, not {describe(others)}",
@@ -158,7 +157,8 @@ def _check_machine(plan: Plan, found: Found) -> None:
     absent = [path for path, exists in found.inputs.items() if not exists]
     for path in absent:
         if not any(map(path.is_relative_to, found.experiment.outputs)):
-            plan.warnings.append(f"{path} does not exist on this machine")
+            unmounted = ", so it is mounted only if 'volumes' names it" if launch.is_contained(job) else ""
+            plan.warnings.append(f"{path} does not exist on this machine{unmounted}")
     if keys := launch.unused_keys(job):
         plan.warnings.append(f"the {job.launcher} launcher does not use the job's {' and '.join(keys)}")
     image = system.setting("DOCKER_IMAGE")
@@ -187,7 +187,11 @@ def _launch(plan: Plan, request: Request, found: Found) -> None:
 
 
 def _mounts(plan: Plan, request: Request, found: Found) -> list[str]:
+    outputs = list(dict.fromkeys([*found.experiment.outputs, Path(plan.environ[settings.CACHE_DIR])]))
     # Data is writable because Megatron and Hugging Face keep indexes beside it.
-    written = [*found.experiment.outputs, Path(plan.environ[settings.CACHE_DIR])]
-    written += [path for path, exists in found.inputs.items() if exists]
-    return launch.volumes(found.job, written, request.local_packs)
+    data = [path for path, exists in found.inputs.items() if exists]
+    mounts = launch.volumes(found.job, [*outputs, *data], request.local_packs)
+    for path in outputs:
+        if f"{path}:{path}" in mounts and path != found.experiment.root:
+            plan.write(path, {}, "a directory to mount, if it is absent: Podman does not make one")
+    return mounts
