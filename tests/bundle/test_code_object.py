@@ -65,7 +65,7 @@ def test_every_scalar_type_has_the_size_that_triton_gives_it():
         ("gfx942:sramecc+:xnack-", {}, SIGNATURE, r"its code is for gfx942:sramecc\+:xnack-"),
         ("gfx942", {"symbol": "other"}, None, r"no kernel named other\s+it has total"),
         ("gfx942", {"wave_size": 32}, None, "wave size is 64"),
-        ("gfx942", {"warps": 8}, None, "allows 256 threads a workgroup, and the launch has 512"),
+        ("gfx942", {"warps": 8}, None, "allows 256 threads, and the launch has 512"),
         (
             "gfx942",
             {},

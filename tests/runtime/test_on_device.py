@@ -1,10 +1,14 @@
 """Machine code's results against eager's. All need a GPU, and only the last two a ROCm torch."""
 
+import ctypes
+
 import pytest
 
 import torchext
+from support.stock_kernels import stock_bundle
 from torchext.runtime import hip, selftest_checks
 from torchext.runtime.selftest_cases import cases, run_fat_kernel
+from torchext.targets import TARGETS
 
 pytestmark = pytest.mark.hip_device
 
@@ -21,6 +25,17 @@ def test_a_fat_kernel_matches_eager_on_each_gpu(name, codegen):
     for device in devices:
         with hip.on_device(device.index):
             case.check(run_fat_kernel(case, kernel))
+
+
+def test_hip_itself_finds_its_slice_in_a_whole_bundle():
+    """This is how AOTInductor's wrapper loads one."""
+    library, data = ctypes.CDLL(hip.runtime().path), stock_bundle(*TARGETS).to_bytes()
+    for device in hip.devices():
+        module, function = ctypes.c_void_p(), ctypes.c_void_p()
+        with hip.on_device(device.index):
+            assert library.hipModuleLoadData(ctypes.byref(module), data) == 0
+            assert library.hipModuleGetFunction(ctypes.byref(function), module, b"total") == 0
+            assert library.hipModuleUnload(module) == 0
 
 
 @pytest.fixture

@@ -39,13 +39,13 @@ def _launch_problems(parsed: CodeObject, launch: Launch, target: str) -> Iterato
         yield f"its code is for {parsed.target}"
     if not parsed.text:
         yield "it has no machine code"
-    if parsed.undefined:  # clang turns an intrinsic that it does not know into a call, and lld allows it
+    if parsed.undefined:  # clang turns an unknown intrinsic into a call, and lld allows it
         yield f"it uses {', '.join(parsed.undefined)}, which it does not define"
     kernel = parsed.kernel(launch.symbol)
     if kernel.wave_size != launch.wave_size:
         yield f"its wave size is {kernel.wave_size}, and the launch has {launch.wave_size}"
     if not 0 < launch.threads <= kernel.max_workgroup_size:
-        yield f"it allows {kernel.max_workgroup_size} threads a workgroup, and the launch has {launch.threads}"
+        yield f"it allows {kernel.max_workgroup_size} threads, and the launch has {launch.threads}"
 
 
 def _signature_problems(

@@ -35,6 +35,8 @@ _launchers: dict[bytes, _shim.Launcher] = {}
 class FatKernel:
     """One kernel's slices. `kernel[grid](*arguments)` launches it on the current GPU and stream."""
 
+    __iter__ = None  # or Python would iterate through `__getitem__` without end
+
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
 

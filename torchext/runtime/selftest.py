@@ -13,7 +13,7 @@ from typing import Literal
 from torchext import settings
 from torchext.processes import describe_exit
 from torchext.runtime.hip import Device
-from torchext.targets import TARGETS
+from torchext.targets import PROFILES, TARGETS
 
 _SECONDS = 600
 _LINES_OF_OUTPUT = 8
@@ -73,7 +73,7 @@ def _environment(device: Device, directory: Path) -> dict[str, str]:
     hidden = (settings.PACKS, settings.STRICT, settings.ENABLE)
     return {
         **{name: value for name, value in os.environ.items() if name not in hidden},
-        settings.ARCHS: device.profile.target,
+        settings.ARCHS: device.profile.name if device.profile.name in PROFILES else device.profile.target,
         settings.CACHE_DIR: str(directory / "torchext"),
         "TRITON_CACHE_DIR": str(directory / "triton"),
         "TORCHINDUCTOR_CACHE_DIR": str(directory / "inductor"),
