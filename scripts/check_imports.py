@@ -1,4 +1,4 @@
-"""Checks that imports go one way, and that torch's and Triton's internals stay in the files meant for them."""
+"""Checks that imports go one way, and that torch's and Triton's internals stay in their files."""
 
 import ast
 import re

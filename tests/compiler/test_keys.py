@@ -13,7 +13,8 @@ from torchext.compiler.request import Request, Unservable
 from torchext.targets import TARGETS
 
 KERNEL = """
-import collections, dataclasses, types
+import collections, types
+import numpy as np
 
 cfg = types.ModuleType("cfg")
 cfg.SCALE = tl.constexpr(2.0)
@@ -21,6 +22,7 @@ OFFSET = tl.constexpr(1)
 KIND = tl.float32
 UNUSED = tl.constexpr(7)
 v = object()
+cfg.RANGE = np.iinfo(np.int16)
 Limits = collections.namedtuple("Limits", "low high")
 LIMITS = tl.constexpr(Limits(0, 9))
 
@@ -30,7 +32,7 @@ def doubled(n):
 
 @triton.jit
 def callee(v, BIAS: tl.constexpr = 3):
-    return v * cfg.SCALE + BIAS
+    return v * cfg.SCALE + cfg.RANGE.max + BIAS
 
 @triton.jit
 def kernel(x):
@@ -56,6 +58,7 @@ def key(*args, **options):
         ("tl.float32", "tl.float16"),
         ("Limits(0, 9)", "Limits(0, 8)"),
         ("low high", "high low"),
+        ("np.int16", "np.int32"),
         ("2 * n", "3 * n"),
         ("= 3)", "= 4)"),
         ("v * cfg", "v / cfg"),

@@ -56,9 +56,10 @@ def test_target_info_and_the_thread_count_answer_for_the_target(tmp_path, monkey
 
     @triton.jit
     def kernel(x):
-        tl.store(x, hip.num_threads() + 1000 * tl.target_info.is_hip_cdna3() + 2000 * tl.target_info.is_hip_cdna4())
+        family = 1000 * tl.target_info.is_hip_cdna3() + 2000 * tl.target_info.is_hip_cdna4()
+        tl.store(x, hip.utils.num_threads() + family)
     """
-    src = source(load(tmp_path, text.replace("hip.num_threads", "hip.utils.num_threads")).kernel, "*i32")
+    src = source(load(tmp_path, text).kernel, "*i32")
     ours = rebuilt(src, "gfx90a", target)
     node = types.SimpleNamespace(get_current_target=lambda: gpu_target(target))
     monkeypatch.setattr(triton.runtime.driver, "_active", node)

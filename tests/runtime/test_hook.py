@@ -85,6 +85,7 @@ def test_a_miss_builds_this_gpus_slice_and_then_hits(pack):
         first, second = compile_for("gfx950"), compile_for("gfx950")
     assert first.kernel == second.kernel
     assert counts() == (1, 1, {"no such target": 1})
+    assert Cache(os.environ["TORCHEXT_CACHE_DIR"]).kinds() == ["kernels", "recipes"]
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,13 @@ def node_file(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_profile_file_is_an_architecture_however_it_was_saved(node_file, encoding):
     profile, path = node_file
-    path.write_bytes(path.read_text().replace("\n", "\r\n").replace("gfx942", "GFX942").encode(encoding))
+    path.write_bytes(
+        path.read_text()
+        .replace("\n", "\r\n")
+        .replace("gfx942", "GFX942")
+        .replace(": 38", ": 38.0")
+        .encode(encoding)
+    )
     _, read = parse_archs(f"mi250, {path}")
     assert (read, read.name, read.builds) == (profile, profile.name, profile.builds)
 
@@ -141,11 +147,12 @@ def test_a_profile_file_is_an_architecture_however_it_was_saved(node_file, encod
     [
         ({"compute_unit": 1}, "the nearest is 'compute_units'"),
         ({"compute_units": 0}, "not a positive whole number"),
-        ({"lds": "64"}, "not a positive whole number"),
+        ({"lds": "64 KiB"}, "not a positive whole number"),
         ({"format": 2}, "its format is 2"),
         ({"target": "gfx1030"}, "is not one of"),
         ({"wave_size": 32}, "gfx942 has 64"),
         ({"name": "../x"}, "the name"),
+        ({"name": None}, "the name"),
     ],
 )
 def test_a_wrong_profile_file_names_its_fault(node_file, change, complaint):

@@ -1,6 +1,7 @@
 """Parses the command line, runs one command, and prints its result or its error."""
 
 import argparse
+import io
 import json
 import os
 import signal
@@ -86,6 +87,8 @@ def _run(arguments: list[str], as_json: bool) -> Result:
 
 
 def _print(result: Result, as_json: bool) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may be ASCII
     try:
         for line in [json.dumps(result.document, indent=2)] if as_json else map(printable, result.lines):
             print(line)

@@ -70,7 +70,9 @@ def ensure(
                 add_to_cache(recipe.key, built, store, codegen)
             except TorchextError as error:
                 built, failed = empty, {**failed, **dict.fromkeys(answered(built), error)}
-        if (answered(built) or answered(found)) and store.get(RECIPES, recipe.key) is None:
+        # What this cache holds must be rebuildable without the packs that were in use when it was filled.
+        home = store.cache if answered(built) else store
+        if (answered(built) or answered(found)) and home.get(RECIPES, recipe.key) is None:
             store.cache.put(RECIPES, recipe.key, recipe.to_bytes())
     return KernelResult(found.merge(built), answered(built), answered(found), failed)
 

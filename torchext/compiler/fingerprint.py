@@ -8,6 +8,7 @@ import enum
 import functools
 import hashlib
 import inspect
+import os
 import textwrap
 import types
 from collections.abc import Iterator, Mapping
@@ -113,8 +114,8 @@ class Fingerprint:
         kind = type(value)
         if isinstance(value, JITCallable):
             return self._jit_function(value)
-        if value is driver:
-            raise Opaque("Triton's driver")
+        if value is driver or value is os.environ:
+            raise Opaque("Triton's driver" if value is driver else "the environment")
         if isinstance(value, tl.dtype) or (kind.__module__, kind.__name__) == ("torch", "dtype"):
             return str(value)
         if isinstance(value, enum.Enum):
@@ -219,12 +220,22 @@ def _reads(function: Any, source: str, as_python: bool) -> Iterator[tuple[str, A
             continue
         if as_python and first in (*function.__code__.co_varnames, *function.__code__.co_cellvars):
             continue
-        name = first
-        for attribute in attributes:
-            if not isinstance(value, types.ModuleType) and type(value).__module__ != "triton.knobs":
-                break
-            name, value = f"{name}.{attribute}", getattr(value, attribute, None)
-        yield name, value
+        yield _follow(first, value, attributes)
+
+
+def _follow(name: str, value: Any, attributes: list[str]) -> tuple[str, Any]:
+    """The value at the end of `a.b.c`. A method can read all of its object, so the chain stops before one."""
+    for attribute in attributes:
+        if value is driver:
+            break
+        owner = value.value if isinstance(value, tl.constexpr) else value
+        inner = getattr(owner, attribute, _ABSENT)
+        if isinstance(owner, types.ModuleType):
+            inner = None if inner is _ABSENT else inner
+        elif inner is _ABSENT or (callable(inner) and not isinstance(inner, tl.constexpr)):
+            break
+        name, value = f"{name}.{attribute}", inner
+    return name, value
 
 
 def _may_show_through(value: Any) -> bool:

@@ -45,7 +45,7 @@ def rebuild(
                     "other configs there; build from the model to cover both"
                 )
     if isinstance(source, Cache):
-        for kind in kinds:
+        for kind in set(kinds) - {"forecasts"}:  # the backend's own bookkeeping
             for key in source.keys(kind):
                 if (kind not in ("kernels", RECIPES) or key in keys) and source.get(kind, key) is not None:
                     session.include(kind, key)

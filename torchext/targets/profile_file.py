@@ -60,25 +60,31 @@ def _check_keys(document: Any, what: str, known: list[str]) -> None:
             raise ValueError(f"unknown key {key!r}" + (f"; the nearest is {guess!r}" if guess else ""))
 
 
+def _number(value: Any) -> int:
+    """304, 304.0 and "304" alike; 0 for anything else."""
+    match = re.fullmatch(r"([0-9]{1,10})(\.0*)?", str(value))
+    return int(match[1]) if match else 0
+
+
 def _from_document(document: Any) -> Profile:
-    if isinstance(document, dict) and document.get("format", _FORMAT) != _FORMAT:
+    if isinstance(document, dict) and _number(document.get("format", _FORMAT)) != _FORMAT:
         raise ValueError(f"its format is {document['format']!r}, and this torchext reads format {_FORMAT}")
     _check_keys(document, "it", ["format", *_FIELDS])
     builds = document.get("builds", {})
     _check_keys(builds, "'builds'", [field.name for field in fields(Builds)])
     if lacking := [key for key in ("name", "target", *_NUMBERS) if key not in document]:
         raise ValueError(f"it lacks {', '.join(lacking)}")
-    for key in _NUMBERS:
-        if type(document[key]) is not int or not 0 < document[key] < 2**31:
+    numbers = {key: _number(document[key]) for key in _NUMBERS}
+    for key, number in numbers.items():
+        if not 0 < number < 2**31:
             raise ValueError(f"{key} is {document[key]!r}, not a positive whole number")
-    name, target = str(document["name"]).lower(), TargetId.parse(str(document["target"])).processor
+    name, target = str(document["name"] or "").lower(), TargetId.parse(str(document["target"])).processor
     if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,63}", name):
         raise ValueError(f"the name {name!r} is not up to 64 letters, digits, dots and dashes")
     if target not in TARGETS:
         raise ValueError(f"the target {target!r} is not one of {', '.join(TARGETS)}")
-    if document["wave_size"] != TARGETS[target].wave_size:
+    if numbers["wave_size"] != TARGETS[target].wave_size:
         raise ValueError(
             f"wave_size is {document['wave_size']}, and {target} has {TARGETS[target].wave_size}"
         )
-    numbers = {key: document[key] for key in _NUMBERS}
     return Profile(name, target, builds=Builds.from_json(builds), **numbers)

@@ -1,4 +1,4 @@
-"""Kernels that the installed Inductor generates for an MI300X, taken out so that any process can compile them."""
+"""Kernels that the installed Inductor generates for an MI300X, in a form that any process can compile."""
 
 import importlib.util
 import pickle

@@ -1,0 +1,1 @@
+"""What the benchmarks measure with: interleaved races, their report, and the contenders."""

@@ -1,0 +1,69 @@
+"""Contenders that compile or start a model. Both sides run on the virtual GPU."""
+
+import os
+import resource
+import time
+
+import torchext
+from torchext.inductor.sources import parse_source
+from torchext.inductor.virtual import run_job
+from torchext.targets import parse_archs
+
+
+def prebuild(model, archs, output=None, codegen="triton"):
+    started = time.perf_counter()
+    torchext.prebuild(model, archs, output, codegen=codegen)
+    return {"seconds": time.perf_counter() - started}
+
+
+def compile_each(model, archs):
+    started = time.perf_counter()
+    peaks = [start(model, arch, None)["peak_mib"] for arch in archs]
+    return {"seconds": time.perf_counter() - started, "peak_mib": max(peaks)}
+
+
+def start(model, arch, pack, compile_threads=None):
+    """`seconds` is spent in the backend: from Dynamo's graph until every kernel is ready to load."""
+    source, started = parse_source(model), time.time()
+    directories = {name: os.environ[name] for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
+    payload = (source, pack, directories, compile_threads or len(os.sched_getaffinity(0)))
+    preload = ["torchext.inductor.backend", "torchext.inductor.sources.workload", *source.preload]
+    [result] = run_job(parse_archs(arch), f"{__name__}:on_virtual_gpu", payload, label=model, preload=preload)
+    return {**result, "imports": result.pop("began") - started}
+
+
+def on_virtual_gpu(payload, worker):
+    import torch
+    from torch._inductor import async_compile, config
+
+    from torchext.inductor.backend import multiarch
+    from torchext.inductor.sources.workload import run_source
+
+    source, pack, directories, threads = payload
+    os.environ.update(directories)
+    began, spent = time.time(), []
+    if pack:
+        os.environ.update(TORCHEXT_PACKS=pack, TORCHEXT_STRICT="1", TORCHEXT_ARCHS=worker.profile.name)
+        compiler = multiarch
+    else:
+        # Forked compile processes keep the virtual GPU, and save the peer an import of torch in each.
+        config.compile_threads, config.worker_start_method = threads, "fork"
+        compiler = torch._TorchCompileInductorWrapper(None, None, None)
+
+    def timed(gm, example_inputs, **_):
+        started = time.perf_counter()
+        compiled = compiler(gm, example_inputs)
+        spent.append(time.perf_counter() - started)
+        return compiled
+
+    run_source(source, timed)
+    async_compile.shutdown_compile_workers()
+    counters = torch._dynamo.utils.counters
+    tracing = sum(torch._dynamo.utils.compilation_time_metrics["_compile.compile_inner"]) - sum(spent)
+    return {
+        "began": began,
+        "seconds": sum(spent),
+        "dynamo": tracing,
+        "cache_hits": counters["aot_autograd"]["autograd_cache_hit"],
+        "peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+    }
