@@ -53,10 +53,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
                     self.wfile.write(b"P")
 
     def do_PUT(self):
-        body = b""
-        while size := int(self.rfile.readline(), 16):
-            body += self.rfile.read(size + 2)[:-2]
-        self.server.body = body
+        self.server.body = self.rfile.read(int(self.headers["Content-Length"]))
         self.send_response(201)
         self.end_headers()
 
@@ -139,7 +136,7 @@ def test_an_unwritable_cache_does_not_stop_a_fetch(web, pack):
 @pytest.mark.parametrize(
     ("fault", "patience", "cause"),
     [
-        (404, remote.NODE_PATIENCE, "no such file"),
+        (404, remote.NODE_PATIENCE, "not found"),
         (403, remote.NODE_PATIENCE, "403"),
         ("cut", remote.NODE_PATIENCE, "not completed"),
         ("altered", remote.NODE_PATIENCE, "altered"),
@@ -264,3 +261,16 @@ def test_a_pack_travels_through_a_real_s3_server(s3, pack, tmp_path, capsys, mon
     with_credentials = f"s3://deployer:{QUOTED}@fleet/packs/model.pack"
     code, pulled = cli(capsys, "pack", "pull", with_credentials, "-o", tmp_path / "pulled")
     assert (code, pulled["sha256"]) == (0, pack.sha256())
+
+
+def test_a_pack_travels_through_signed_urls(s3, pack, capsys):
+    import botocore.config
+    import botocore.session
+
+    config = botocore.config.Config(signature_version="s3v4")
+    client = botocore.session.Session().create_client("s3", "us-east-1", config=config)
+    where = {"Bucket": "fleet", "Key": "my model+1.pack"}
+    put, get = (client.generate_presigned_url(f"{verb}_object", where) for verb in ("put", "get"))
+    code, pushed = cli(capsys, "pack", "push", pack.path, put)
+    assert (code, "Signature" in str(pushed)) == (0, False)
+    assert served(get) == contents(pack)

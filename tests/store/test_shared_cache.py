@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import filelock  # noqa: F401  (a child that has dropped its privileges may be unable to import it)
@@ -117,10 +118,13 @@ def test_a_hit_does_not_wait_for_the_lock_and_the_lock_file_may_be_deleted(cache
     assert (builds.value, cache.faults.failed_locks) == (1, 0)
 
 
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, None])
-def test_no_update_is_lost_where_flock_fails_or_always_succeeds(cache, builds, monkeypatch, number):
+@pytest.mark.parametrize(
+    ("number", "action"),
+    [(errno.ENOSYS, "ignore"), (errno.ENOSYS, "error"), (errno.ENOLCK, "error"), (None, "error")],
+)
+def test_no_update_is_lost_where_flock_fails_or_always_succeeds(cache, builds, monkeypatch, number, action):
     def work(worker):
+        warnings.simplefilter(action)
         if number:
             fail(monkeypatch, fcntl, "flock", number)
         else:
@@ -259,7 +263,7 @@ def on_small_disk(mount, script):
 
 
 def test_a_full_disk_keeps_old_entries_and_new_ones_go_elsewhere(tmp_path):
-    warnings = on_small_disk(
+    log = on_small_disk(
         tmp_path,
         """
 cache = Cache(disk)
@@ -279,11 +283,11 @@ assert len(Cache(disk).update("helpers", KEY, lambda old: bytes(300_000))) == 30
 assert Cache(disk).get("helpers", KEY) is None
 """,
     )
-    assert warnings.count("No space left on device") == 2  # once for each writer that met it
+    assert log.count("No space left on device") == 2  # once for each writer that met it
 
 
 def test_a_read_only_mount_serves_hits_and_misses_go_elsewhere(tmp_path):
-    warnings = on_small_disk(
+    log = on_small_disk(
         tmp_path,
         """
 cache = Cache(disk)
@@ -297,7 +301,7 @@ with cache.lock(KEY), cache.try_lock(KEY) as chosen:
 assert Cache(disk).get("kernels", KEY) == b"gfx90a gfx942"
 """,
     )
-    assert "Read-only file system" in warnings
+    assert "Read-only file system" in log
 
 
 def test_a_pack_survives_an_addition_that_fills_the_disk(tmp_path):

@@ -26,7 +26,7 @@ def is_key(text: str) -> bool:
 
 def check_kind(kind: str) -> None:
     if not is_kind(kind):
-        raise ValueError(f"not a kind of entry: {kind!r}")
+        raise ValueError(f"not a kind of entry: {kind!r:.80}")
 
 
 def check_name(kind: str, key: str) -> None:

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import errno
+import fcntl
 import os
 import threading
 import time
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 
 _FIRST_POLL = 0.002
 _LAST_POLL = 0.2
+_inherited: list[BaseFileLock] = []
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ def hold(path: Path, patience: Patience, *, wait: bool = True) -> Iterator[Outco
         lock = filelock.FileLock(path, thread_local=False)
         won = _acquire(lock, path, patience) if wait else _acquire_now(lock, path, patience)
         outcome = Outcome.HELD if won else Outcome.BUSY
-    except (OSError, NotImplementedError, Warning):  # without flock, filelock raises or warns
+    except Exception:  # each release of filelock has its own errors and warnings for a lack of flock
         outcome = Outcome.BROKEN
     if outcome is not Outcome.HELD:
         yield outcome
@@ -61,10 +64,12 @@ def hold(path: Path, patience: Patience, *, wait: bool = True) -> Iterator[Outco
         _start_heartbeat(path, patience.silent / 10, released)
         yield outcome
     finally:
-        if os.getpid() == owner:  # a forked child leaves its parent's lock alone
+        if os.getpid() != owner:
+            _inherited.append(lock)  # the parent's lock, which filelock 3 would release when collected
+        else:
             released.set()
             discard(path)
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(Exception):
                 lock.release()
 
 
@@ -74,8 +79,20 @@ def _attempt(lock: BaseFileLock) -> bool:
     try:
         lock.acquire(timeout=0)
     except filelock.Timeout:
+        _check_flock(lock.lock_file)
         return False
     return True
+
+
+def _check_flock(path: str) -> None:
+    """Raises where flock itself fails, as on NFS with no lock daemon. filelock 3 takes that for a holder."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        # For ENOSYS, filelock either raises or has another kind of lock.
+        if error.errno not in (errno.EAGAIN, errno.EACCES, errno.ENOENT, errno.ESTALE, errno.ENOSYS):
+            raise
 
 
 def _acquire(lock: BaseFileLock, path: Path, patience: Patience) -> bool:

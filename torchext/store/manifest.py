@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -142,8 +143,8 @@ def distinct(requests: Iterable[Request]) -> tuple[Request, ...]:
 
 def _unfinished(shards: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
     present = sorted(shards)
-    totals = [total for _, total in present]
-    return tuple((index, total) for index, total in present if totals.count(total) < total)
+    counts = collections.Counter(total for _, total in present)
+    return tuple((index, total) for index, total in present if counts[total] < total)
 
 
 def _typed(value: object, kind: type[_T]) -> _T:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import signal
 import sys
 import time
@@ -31,22 +32,25 @@ def _say(message: dict[str, Any]) -> None:
     print("\n" + json.dumps(message), flush=True)
 
 
-def _open(url: str) -> tuple[Any, str, dict[str, Any]]:
-    """The file system, the path on it, and what an upload needs."""
+def _open(url: str) -> tuple[Any, str]:
+    """The file system, and the path on it."""
     scheme, _, rest = url.partition("://")
     scheme = scheme.lower()
     if scheme in ("http", "https"):
-        # A signed query must be sent as it is spelt. trust_env honours the proxy variables.
-        system = fsspec.filesystem(scheme, encoded="?" in url, client_kwargs={"trust_env": True})
-        return system, f"{scheme}://{rest}", {"method": "put"}
+        import aiohttp
+
+        # The parent keeps the time. trust_env honours the proxy variables.
+        client = {"timeout": aiohttp.ClientTimeout(total=None), "trust_env": True}
+        # A signed query must be sent as it is spelt.
+        return fsspec.filesystem(scheme, encoded="?" in url, client_kwargs=client), f"{scheme}://{rest}"
     credentials, at, place = rest.partition("@")
     key, colon, secret = credentials.partition(":")
     if scheme == "s3" and at and colon and "/" not in key:
-        return fsspec.filesystem(scheme, key=unquote(key), secret=unquote(secret)), place, {}
+        return fsspec.filesystem(scheme, key=unquote(key), secret=unquote(secret)), place
     if scheme not in fsspec.available_protocols():
         raise ImportError(f"fsspec knows no {scheme}://")
     system, path = fsspec.core.url_to_fs(f"{scheme}://{rest}")
-    return system, path, {}
+    return system, path
 
 
 def _version(system: Any, path: str) -> str | None:
@@ -60,11 +64,18 @@ def _version(system: Any, path: str) -> str | None:
 
 
 def _serve(request: dict[str, Any]) -> dict[str, Any]:
-    system, path, upload_options = _open(request["url"])
+    system, path = _open(request["url"])
     reporter = _Reporter()
     reporter.call()
     if request["upload"]:
-        system.put_file(request["file"], path, callback=reporter, **upload_options)
+        # Without a length the body is sent in chunks, which object stores refuse.
+        http = {"method": "put", "headers": {"Content-Length": str(os.path.getsize(request["file"]))}}
+        system.put_file(
+            request["file"],
+            path,
+            callback=reporter,
+            **(http if path.startswith(("http://", "https://")) else {}),
+        )
         return {"pushed": True}
     version = _version(system, path)
     changed = version is None or version != request["known"]
@@ -79,7 +90,6 @@ def main() -> None:
     try:
         _say(_serve(request))
     except Exception as error:
-        missing = isinstance(error, FileNotFoundError)
-        text = "there is no such file" if missing else f"{type(error).__name__}: {error}"
+        text = f"{'not found' if isinstance(error, FileNotFoundError) else type(error).__name__}: {error}"
         number = error.errno if isinstance(error, OSError) else None
         _say({"error": text, "errno": number, "unsupported": isinstance(error, ImportError)})

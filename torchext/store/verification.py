@@ -50,7 +50,7 @@ class Verdict:
         manifest = self.manifest
         kernels = manifest.entries.get(entry.KERNELS, 0)
         complete = f"complete for {', '.join(self.profiles) or 'what was asked'}"
-        return [
+        lines = [
             f"{self.name}: intact, {'and ' + complete if self.ok else 'but it fails the check'}",
             *(
                 f"  {target}: {manifest.slices.get(target, 0)} of {kernels} kernels"
@@ -58,6 +58,7 @@ class Verdict:
             ),
             *(f"  problem: {problem}" for problem in self.problems),
         ]
+        return [line.replace("\n", " ") for line in lines]  # names from a pack start no line of their own
 
 
 def verify_pack(pack: Pack, profiles: Iterable[Profile] = (), progress: Progress | None = None) -> Verdict:
