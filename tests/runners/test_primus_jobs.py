@@ -77,6 +77,12 @@ def test_a_megatron_job_has_flat_keys_and_resumes(plan_of, tmp_path):
     }
 
 
+def test_data_is_a_data_sets_name_unless_it_is_a_directory(plan_of, tmp_path):
+    assert overrides(plan_of(JOB + "data: c4"))["training"]["dataset"] == "c4"
+    (tmp_path / "c4").mkdir()
+    assert overrides(plan_of(JOB + "data: c4"))["training"]["dataset_path"] == str(tmp_path / "c4")
+
+
 def test_mock_data_needs_the_users_word(plan_of):
     for text in (JOB, JOB + "mock_data: no\n"):
         with pytest.raises(UsageError, match="names no data"):

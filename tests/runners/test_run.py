@@ -72,6 +72,13 @@ def test_json_keeps_the_childs_output_off_stdout():
     assert "\nhello\n" in Path(document(finished)["log"]).read_text()
 
 
+def test_options_may_stand_on_either_side_of_the_runners_name():
+    arguments = ["--pack", "/a", "--dry-run", "vllm", "--pack", "/b", "--json", "--", "serve", "--strict"]
+    plan = document(torchext("run", *arguments))["plan"]
+    variables = {variable["name"]: variable["value"] for variable in plan["variables"]}
+    assert (variables["TORCHEXT_PACKS"], variables.get("TORCHEXT_STRICT")) == ("/a,/b", None)
+
+
 def test_no_log_leaves_no_file(tmp_path):
     assert torchext("run", "--no-log", "--", "echo", "x").stdout == "x\n"
     assert not (tmp_path / "state").exists()

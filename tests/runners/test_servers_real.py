@@ -41,31 +41,22 @@ def serve(tmp_path, gpu, *options):
     return node, json.loads(finished.stdout)["stats"]
 
 
-def build(source, archs, pack):
-    built = torchext("build", source, "--arch", archs, "-o", pack, "--json")
-    assert built.returncode == 0, document(built)
-    opened = Pack(pack)
-    return [Bundle.from_bytes(opened.get("kernels", key)) for key in opened.keys("kernels")]
-
-
 @pytest.mark.skipif(not VLLM, reason="needs $TORCHEXT_TEST_VLLM")
 def test_vllms_kernels_are_recorded_on_one_gpu_and_served_on_another_under_strict(tmp_path):
     recorder, stats = serve(tmp_path, fake_hip.MI250)
-    rebuilt = build(recorder.directory / "cache", "mi250,mi300x", tmp_path / "rebuilt.pack")
-    assert len(rebuilt) == stats["builds"] == len(recorder.loads())
-    assert sum(set(bundle.targets) == {"gfx90a", "gfx942"} for bundle in rebuilt) >= 20
+    assert stats["builds"] == len(recorder.loads()) >= 20
 
-    # These read the limits of vLLM's fp8 type, which depends on the GPU, so each GPU records its own.
-    left_out = {"kernel_unified_attention", "merge_attn_states_kernel"}
-    recorder, stats = serve(tmp_path, fake_hip.MI300X, "--pack", tmp_path / "rebuilt.pack")
-    assert {miss["name"] for miss in stats["details"]} == left_out
-    recorded = build(recorder.directory / "cache", "mi300x", tmp_path / "recorded.pack")
+    path = tmp_path / "vllm.pack"
+    built = torchext("build", recorder.directory / "cache", "--arch", "mi250,mi300x", "-o", path, "--json")
+    assert built.returncode == 0, document(built)
+    pack = Pack(path)
+    bundles = [Bundle.from_bytes(pack.get("kernels", key)) for key in pack.keys("kernels")]
+    assert [set(bundle.targets) for bundle in bundles] == [{"gfx90a", "gfx942"}] * stats["builds"]
 
-    packs = ["--pack", tmp_path / "rebuilt.pack", "--pack", tmp_path / "recorded.pack"]
-    node, stats = serve(tmp_path, fake_hip.MI300X, *packs, "--strict")
-    assert (stats["hits"], stats["builds"], stats["misses"]) == (len(rebuilt), 0, {})
-    slices = (bundle.select(fake_hip.MI300X.target_id) for bundle in rebuilt + recorded)
-    assert {launch.image for launch in node.launches()} == {piece.code for piece in slices if piece}
+    node, stats = serve(tmp_path, fake_hip.MI300X, "--pack", path, "--strict")
+    assert (stats["hits"], stats["builds"], stats["misses"]) == (len(bundles), 0, {})
+    slices = {bundle.select(fake_hip.MI300X.target_id).code for bundle in bundles}
+    assert {launch.image for launch in node.launches()} == slices
 
 
 @pytest.mark.skipif(not SGLANG, reason="needs $TORCHEXT_TEST_SGLANG")

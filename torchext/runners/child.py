@@ -130,17 +130,14 @@ class _Relay(threading.Thread):
         os.close(self.child_end)
         try:
             while not self._finishing.is_set():
-                if self._ready(_POLL_SECONDS) and not self._copy():
+                if _wait_for(self._source, select.POLLIN, _POLL_SECONDS) and not self._copy():
                     return
             # What the command wrote may still wait behind a slow reader. A terminal gives it in pieces.
             left = _CHUNK
-            while left > 0 and self._ready(0) and (copied := self._copy()):
+            while left > 0 and _wait_for(self._source, select.POLLIN, 0) and (copied := self._copy()):
                 left -= copied
         finally:
             os.close(self._source)
-
-    def _ready(self, seconds: float) -> bool:
-        return bool(select.select([self._source], [], [], seconds)[0])
 
     def _copy(self) -> int:
         try:
@@ -172,4 +169,10 @@ def _write_all(descriptor: int, data: bytes) -> None:
         try:
             data = data[os.write(descriptor, data) :]
         except BlockingIOError:
-            select.select([], [descriptor], [])
+            _wait_for(descriptor, select.POLLOUT, _POLL_SECONDS)
+
+
+def _wait_for(descriptor: int, event: int, seconds: float) -> bool:
+    poll = select.poll()  # select() fails in a caller that has over 1,024 files open
+    poll.register(descriptor, event)
+    return bool(poll.poll(seconds * 1000))

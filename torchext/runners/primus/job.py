@@ -144,8 +144,8 @@ class _Reader:
         return Path(os.path.abspath(self._path.parent / os.path.expanduser(self.text(node))))
 
     def data(self, node: yaml.Node) -> str:
-        text = self.text(node)
-        return str(self.path(node)) if "/" in text or text in (".", "~") else text
+        text, path = self.text(node), self.path(node)
+        return str(path) if "/" in text or path.is_dir() else text
 
     def choice(self, node: yaml.Node, choices: tuple[str, ...]) -> str:
         text = _fold(self.text(node)).replace("_", "-")

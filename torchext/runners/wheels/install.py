@@ -112,7 +112,9 @@ class Installer:
     def _try_out(self, wheel: Path) -> None:
         """Loads the extension from a scratch copy, so that a wrong wheel never replaces a working one."""
         hint = "nothing was installed; build from source with --build"
-        with tempfile.TemporaryDirectory(prefix="torchext-wheel-") as scratch:
+        environment = Path(self.interpreter.executable).parent.parent  # /tmp may be mounted noexec
+        place = environment if os.access(environment, os.W_OK) else None
+        with tempfile.TemporaryDirectory(prefix="torchext-wheel-", dir=place) as scratch:
             try:
                 with zipfile.ZipFile(wheel) as archive:
                     archive.extractall(scratch)
