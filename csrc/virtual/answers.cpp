@@ -7,7 +7,6 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <mutex>
 #include <utility>
 
 #include "export.h"
@@ -19,7 +18,6 @@ constexpr std::size_t kCapacity = 16;
 
 std::array<std::intptr_t, kCapacity> values;
 std::size_t used = 0;
-std::mutex mutex;
 
 template <std::size_t Index>
 std::intptr_t answer() {
@@ -35,9 +33,8 @@ constexpr auto kAnswers = make_answers(std::make_index_sequence<kCapacity>{});
 
 }  // namespace
 
-// A function that returns `value`, or null once there are too many different values.
+// A function that returns `value`, or null once there are too many different values. Not thread-safe.
 TORCHEXT_EXPORT Answer torchext_constant_function(std::intptr_t value) {
-  const std::lock_guard<std::mutex> lock(mutex);
   for (std::size_t index = 0; index < used; ++index) {
     if (values[index] == value) return kAnswers[index];
   }

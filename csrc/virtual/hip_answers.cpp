@@ -49,6 +49,7 @@ constexpr std::size_t kTextSize = 256;
 
 char properties[kSize];
 int device_count = 0;
+bool properties_were_read = false;
 thread_local int current_device = 0;
 
 template <typename T>
@@ -94,6 +95,9 @@ TORCHEXT_EXPORT void torchext_set_device(const TorchextDevice* device) {
   device_count = device->count;
 }
 
+// ATen keeps the first properties that it reads, so a process that has read them serves no other profile.
+TORCHEXT_EXPORT int torchext_properties_were_read() { return properties_were_read; }
+
 TORCHEXT_EXPORT int hipGetDeviceCount(int* count) {
   if (count == nullptr) return kInvalidValue;
   *count = device_count;
@@ -109,8 +113,10 @@ TORCHEXT_EXPORT int hipStreamGetDevice(void* /*stream*/, int* device) { return h
 TORCHEXT_EXPORT int hipGetDevicePropertiesR0600(void* out, int device) {
   if (out == nullptr) return kInvalidValue;
   const int status = check(device);
-  if (status == kSuccess) std::memcpy(out, properties, kSize);
-  return status;
+  if (status != kSuccess) return status;
+  std::memcpy(out, properties, kSize);
+  properties_were_read = true;
+  return kSuccess;
 }
 
 TORCHEXT_EXPORT int hipDeviceGetStreamPriorityRange(int* least, int* greatest) {

@@ -60,7 +60,7 @@ def submit_job(
     preload: Sequence[str] = (),
 ) -> None:
     """Call `function(payload, backend)` on each virtual GPU, and build what passes through that backend."""
-    _check_builds(profiles)
+    check_profile_builds(profiles)
     kernels: list[tuple[Profile, Candidates]] = []
     counts = dict.fromkeys(profiles, 0)
 
@@ -91,7 +91,7 @@ def submit_job(
     _check_fit(session, kernels)
 
 
-def _check_builds(profiles: Sequence[Profile]) -> None:
+def check_profile_builds(profiles: Sequence[Profile]) -> None:
     for profile in profiles:
         if differences := profile.builds.differences(local_builds()):
             raise BuildError(

@@ -24,7 +24,7 @@ def load_factory(source: Source) -> Model:
     made = _find(source)()
     if not isinstance(made, tuple | list) or len(made) not in (2, 3):
         raise UsageError(f"{source.label} returned {_describe(made)}", hint=_CONTRACT)
-    model, inputs, optimizer = (*made, None)[:3]
+    model, inputs, optimizer = made[0], made[1], made[2] if len(made) == 3 else None
     if not callable(model) or isinstance(model, type):
         raise UsageError(f"{source.label} returned {_describe(model)} as its model", hint=_CONTRACT)
     if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):

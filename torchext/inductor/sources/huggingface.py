@@ -24,10 +24,7 @@ def load_hub_model(source: Source) -> Model:
     dtype = getattr(torch, options.dtype) if options.dtype else torch.float32 if options.autocast else stored
     model_class = _model_class(source, config)
     with torch.device("meta"):
-        if hasattr(model_class, "from_config"):  # one of the Auto classes
-            model = model_class.from_config(config, dtype=dtype, trust_remote_code=options.trust_remote_code)
-        else:
-            model = model_class._from_config(config, dtype=dtype)
+        model = _instantiate(source, model_class, config, dtype)
     place_model(model, None)
     if getattr(config, "quantization_config", None):
         Worker.current.note("the config asks for quantization; the model was traced without it")
@@ -70,6 +67,21 @@ def _model_class(source: Source, config: Any) -> Any:
     generates = source.options.decode and not config.is_encoder_decoder
     fallback = transformers.AutoModelForCausalLM if generates else transformers.AutoModel
     return getattr(transformers, saved, fallback)
+
+
+def _instantiate(source: Source, model_class: Any, config: Any, dtype: Any) -> Any:
+    if not hasattr(model_class, "from_config"):  # which only the Auto classes have
+        return model_class._from_config(config, dtype=dtype)
+    try:
+        return model_class.from_config(
+            config, dtype=dtype, trust_remote_code=source.options.trust_remote_code
+        )
+    except ValueError as error:
+        raise UsageError(
+            f"{model_class.__name__} cannot be made from the config of {source.label}",
+            evidence=str(error).splitlines()[:1],
+            hint="choose another class with --model-class",
+        ) from None
 
 
 class _Enough(Exception):

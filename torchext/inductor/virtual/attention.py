@@ -119,7 +119,7 @@ def check(profile: Profile) -> None:
 
     if native.is_rocm_build():
         # Which GPUs have fused attention is this build's affair. That HIP's answers reach it is not.
-        expect("the devices that torch's C++ counts", torch._C._cuda_hasPrimaryContext(0), True)
+        expect("whether torch's C++ finds a HIP context", torch._C._cuda_hasPrimaryContext(0), True)
         return
     query = torch.empty(1, 2, 16, 64, dtype=torch.float16, device="cuda")
     with Watch():

@@ -4,6 +4,7 @@ The answers sit beneath torch.cuda's public functions, which stay torch's own. D
 identity and folds them to constants, as it does on a node.
 """
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from torchext.inductor.virtual import native
 from torchext.inductor.virtual.checks import expect
 from torchext.inductor.virtual.properties import DEVICE_COUNT, DeviceProperties, current_profile
+from torchext.inductor.virtual.stand_ins import Event, Generator, Stream, nothing
 from torchext.patching import Patches
 from torchext.targets import TARGETS, Profile
 
@@ -30,24 +32,6 @@ def _maybe_exchange_device(index: int) -> int:
     return _exchange_device(index)
 
 
-def _nothing(*args: Any, **kwargs: Any) -> None:
-    return None
-
-
-class _Stream(torch.Stream):  # type: ignore[misc]
-    """The CPU wheel cannot make a torch.cuda.Stream, and the others would ask the runtime."""
-
-    cuda_stream = 0
-
-    def __new__(cls, device: Any = None, priority: int = 0, **identity: int) -> "_Stream":
-        if not identity:
-            current = torch.accelerator.current_stream(device)
-            identity = {name: getattr(current, name) for name in ("stream_id", "device_index", "device_type")}
-        return super().__new__(cls, **identity)  # type: ignore[no-any-return]
-
-    synchronize = wait_stream = wait_event = _nothing
-
-
 def _stream(index: int) -> tuple[int, int, int]:
     return 0, index, int(torch._C._autograd.DeviceType.CUDA)
 
@@ -64,12 +48,13 @@ _RUNTIME = {
     "_cuda_getCurrentRawStream": lambda index: 0,
     "_cuda_isCurrentStreamCapturing": lambda: False,
     "_cuda_memoryStats": lambda index: {},
-    "_cuda_setStream": _nothing,
-    "_cuda_synchronize": _nothing,
-    "_cuda_emptyCache": _nothing,
-    "_cuda_resetPeakMemoryStats": _nothing,
-    "_accelerator_synchronizeDevice": _nothing,
-    "_accelerator_emptyCache": _nothing,
+    "_cuda_setStream": nothing,
+    "_cuda_synchronize": nothing,
+    "_cuda_emptyCache": nothing,
+    "_cuda_resetPeakMemoryStats": nothing,
+    "_accelerator_synchronizeDevice": nothing,
+    "_accelerator_getDefaultGenerator": lambda index: torch.cuda.default_generators[index],
+    "_accelerator_emptyCache": nothing,
 }
 
 
@@ -94,8 +79,12 @@ def install(patches: Patches) -> None:
     patches.set(torch.cuda, "_cached_device_count", DEVICE_COUNT)
     patches.set(torch.cuda, "_exchange_device", _exchange_device)
     patches.set(torch.cuda, "_maybe_exchange_device", _maybe_exchange_device)
-    patches.set(torch.cuda, "Stream", _Stream)
-    patches.set(torch.cuda, "default_generators", tuple(torch.Generator() for _ in range(DEVICE_COUNT)))
+    patches.set(torch.cuda, "Stream", Stream)
+    patches.set(torch.cuda, "Event", Event)
+    patches.set(
+        torch.cuda, "_cudart", SimpleNamespace(cudaMemGetInfo=lambda _: (DeviceProperties.total_memory,) * 2)
+    )
+    patches.set(torch.cuda, "default_generators", tuple(map(Generator.on, range(DEVICE_COUNT))))
     patches.set(torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", lambda: False)
 
 

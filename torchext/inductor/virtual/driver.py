@@ -13,10 +13,9 @@ from torchext.inductor.virtual import memory
 from torchext.inductor.virtual.checks import expect
 from torchext.inductor.virtual.job import Worker
 from torchext.inductor.virtual.properties import DeviceProperties, current_profile
+from torchext.inductor.virtual.stand_ins import GUESSED_TIME
 from torchext.patching import Patches
 from torchext.targets import Profile
-
-GUESSED_TIME = 1.0
 
 
 class _Runtime:

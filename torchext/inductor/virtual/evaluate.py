@@ -106,10 +106,17 @@ def _compute(operator: _Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
 
     try:
         shapes = _with_layout(operator, call(_meta, "meta"), args)
-    except (NotImplementedError, RuntimeError):
-        if not _needs_values(operator):
+    except RuntimeError as error:
+        outs = [kwargs[argument.name] for argument in operator.call._schema.arguments if argument.is_out]
+        if _needs_values(operator):
+            shapes = call(_read, "cpu")
+        elif outs and isinstance(error, NotImplementedError):
+            # Inductor calls `out` variants that have no meta kernel, with results of the right shape.
+            for out in outs:
+                memory.forget(out)
+            return outs[0] if len(outs) == 1 else tuple(outs)
+        else:
             raise
-        shapes = call(_read, "cpu")
     for made, tensor in originals.values():
         if made.shape != tensor.shape:  # an `out` argument
             _resize(tensor, made)
@@ -121,7 +128,7 @@ def _compute(operator: _Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
     if known and operator.has_values and (outputs or written) and _affordable([*inputs, *outputs]):
         try:
             computed = call(memory.values, "cpu")
-        except (NotImplementedError, RuntimeError, IndexError):
+        except (RuntimeError, IndexError):
             pass  # the CPU lacks this operator or type, so the values stay unknown
         else:
             for output, value in zip(tree_leaves(results), tree_leaves(computed), strict=True):
@@ -177,7 +184,7 @@ def _read(tensor: Any) -> Any:
         return memory.values(tensor)
     if _is_compiling():
         raise UnknownValues(
-            f"compiling {Worker.current.label} needs the values of a tensor, which a virtual GPU does not have",
+            f"compiling {Worker.current.label} needs a tensor's values, which a virtual GPU does not have",
             hint="turn freezing off, or record the model on one node",
         )
     frame = user_frame(traceback.extract_stack())

@@ -17,7 +17,9 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
     """`error`, then the exceptions that Dynamo and Inductor wrapped in it."""
     while error is not None:
         yield error
-        error = getattr(error, "inner_exception", None) or error.__cause__
+        is_dynamos = type(error).__name__ in ("TorchRuntimeError", "FakeTensorObservedException")
+        hidden = error.__context__ if is_dynamos else None
+        error = getattr(error, "inner_exception", None) or error.__cause__ or hidden
 
 
 def explained_cause(error: BaseException) -> Explained | None:
@@ -44,6 +46,7 @@ def describe(error: BaseException) -> list[str]:
     frames = traceback.extract_tb(cause.__traceback__)
     # Dynamo interprets the model instead of running it, and keeps the model's stack apart.
     stacks = [*(getattr(link, "real_stack", None) or [] for link in links), frames]
-    frame = next(filter(None, map(user_frame, stacks)), frames[-1] if frames else None)
+    innermost = next((stack[-1] for stack in stacks if stack), None)
+    frame = next(filter(None, map(user_frame, stacks)), innermost)
     where = [f"at {frame.filename}:{frame.lineno}: {frame.line}"] if frame else []
     return [*text[:_MESSAGE_LINES], *where]

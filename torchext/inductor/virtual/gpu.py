@@ -10,24 +10,22 @@ from torchext.inductor.virtual.properties import DeviceProperties, was_read
 from torchext.patching import Patches
 from torchext.targets import Profile
 
-# Each has install(patches) and check(profile). The first three come before Dynamo and Inductor are
+# Each has install(patches) and check(profile). The first two come before Dynamo and Inductor are
 # imported, since those read torch.version.hip and bind torch.cuda's functions when they load.
 _GROUPS = ("device", "hooks", "operators", "attention", "driver", "launches")
-
-profile_was_read = was_read
 
 
 def _group(name: str) -> Any:
     return importlib.import_module(f"{__package__}.{name}")
 
 
-def install() -> None:
-    """Everything that is the same for all profiles. This process must not have imported torch."""
+def install(first: Profile) -> None:
+    """Everything that is the same for all profiles, in a process that has not imported torch."""
     if importlib.util.find_spec("triton") is None:
         raise UnsupportedError(
             "Triton is not installed", hint="pip install triton; ROCm's builds of torch bring their own"
         )
-    native.library()
+    native.set_device(DeviceProperties.of(first))  # c10 counts the devices once, perhaps at import
     with Patches() as patches:
         for name in _GROUPS:
             _group(name).install(patches)
@@ -42,6 +40,11 @@ def _warm_up() -> None:
 
     codecache.torch_key()
     triton_key()
+
+
+def profile_was_read() -> bool:
+    """Whether anything in this process may have settled on the first profile."""
+    return was_read() or bool(native.library().torchext_properties_were_read())
 
 
 def activate(profile: Profile) -> None:

@@ -74,7 +74,7 @@ def _answer_hooks(patches: Patches) -> None:
 def _replace_guard(patches: Patches) -> None:
     """torch swaps a guard that counts no device for a stand-in of its own, so show it such a guard."""
     table = (ctypes.c_void_p * _GUARD_METHODS)(*[native.constant_function(0)] * _GUARD_METHODS)
-    guard = (ctypes.POINTER(ctypes.c_void_p) * 1)(table)
+    guard = ctypes.pointer(ctypes.cast(table, ctypes.c_void_p))
     registry = native.torch_symbol("libc10.so", "_ZN3c104impl26device_guard_impl_registryE")
     native.set_pointer(patches, registry + _CUDA * native.POINTER_SIZE, guard)
     require(torch._C, "_ensureCUDADeviceGuardSet")()

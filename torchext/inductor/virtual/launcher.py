@@ -104,7 +104,7 @@ class _Run:
             )
         self._stack.callback(self._stop)
         self._write_ends.close()
-        self._deadlines[None] = time.monotonic() + self._timeout
+        self._deadlines[None] = time.monotonic() + max(self._timeout, _TIMEOUT)
 
     def _stop(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -179,7 +179,7 @@ class _Run:
 
 
 def _excerpt(log: str) -> list[str]:
-    """The end of a log. faulthandler writes the innermost frame first, so its stack is cut at the other end."""
+    """The end of a log, or the start of a stack from faulthandler, whose innermost frame comes first."""
     lines = [line[:200] for line in log.splitlines() if line.strip()]
     stacks = [at for at, line in enumerate(lines) if line.endswith("(most recent call first):")]
     start = max(stacks[-1] - _LOG_LINES // 3, 0) if stacks else max(len(lines) - _LOG_LINES, 0)

@@ -9,8 +9,8 @@ from torch._inductor.runtime import benchmarking, triton_heuristics
 
 from torchext.inductor.virtual import memory
 from torchext.inductor.virtual.checks import expect
-from torchext.inductor.virtual.driver import GUESSED_TIME
 from torchext.inductor.virtual.job import Worker
+from torchext.inductor.virtual.stand_ins import GUESSED_TIME
 from torchext.patching import Patches
 from torchext.targets import Profile
 
@@ -19,6 +19,7 @@ def _run(kernel: Any, *args: Any, **kwargs: Any) -> None:
     """A launch compiles every candidate, if that is not done yet, and then only picks among them."""
     if not kernel.launchers:
         kernel.precompile()
+    del kernel.launchers[1:]
     if kernel.inductor_meta.get("coordinate_descent_tuning"):
         Worker.current.note("coordinate descent follows timings; only its starting configs are prebuilt")
     for name, argument in zip(kernel.fn.arg_names, args, strict=False):

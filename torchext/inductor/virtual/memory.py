@@ -6,6 +6,7 @@ takes no memory. A storage may have known values, held on the host. Inductor rea
 
 import ctypes
 import functools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ _DLPACK_CUDA, _DLPACK_ROCM = 2, 10
 _CAPSULE_NAME = b"dltensor"
 
 _next_address = 1 << 60  # outside every address space, so a stray read faults instead of finding zeros
+_lock = threading.RLock()
 
 
 class _DLTensor(ctypes.Structure):
@@ -58,13 +60,14 @@ def allocate(size: Sequence[int], stride: Sequence[int], dtype: Any, index: int 
     """A new tensor with unknown values."""
     global _next_address
     descriptor = _descriptor(dtype)
-    descriptor.data = _next_address
-    descriptor.device_index = torch.accelerator.current_device_index() if index is None else index
-    descriptor.rank = len(size)
-    descriptor.shape = (ctypes.c_int64 * len(size))(*size)
-    descriptor.strides = (ctypes.c_int64 * len(size))(*stride)
-    tensor = torch._C._from_dlpack(_new_capsule(ctypes.addressof(descriptor), _CAPSULE_NAME, None))
-    _next_address += (tensor.untyped_storage().nbytes() // _ALIGNMENT + 1) * _ALIGNMENT
+    with _lock:
+        descriptor.data = _next_address
+        descriptor.device_index = torch.accelerator.current_device_index() if index is None else index
+        descriptor.rank = len(size)
+        descriptor.shape = (ctypes.c_int64 * len(size))(*size)
+        descriptor.strides = (ctypes.c_int64 * len(size))(*stride)
+        tensor = torch._C._from_dlpack(_new_capsule(ctypes.addressof(descriptor), _CAPSULE_NAME, None))
+        _next_address += (tensor.untyped_storage().nbytes() // _ALIGNMENT + 1) * _ALIGNMENT
     return tensor
 
 

@@ -64,7 +64,7 @@ def _on_device(original: Callable[..., Any]) -> Callable[..., Any]:
 
     def new(cls: type, *args: Any, device: Any = None, **kwargs: Any) -> Any:
         if device is not None and torch.device(device).type == "cuda":
-            return memory.allocate_storage(*args or [0], torch.device(device).index)
+            return memory.allocate_storage(args[0] if args else 0, torch.device(device).index)
         return original(cls, *args, **kwargs, **({} if device is None else {"device": device}))
 
     return new

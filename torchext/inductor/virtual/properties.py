@@ -59,5 +59,4 @@ def current_profile() -> Profile:
 
 
 def was_read() -> bool:
-    """Whether anything in this process may depend on the profile."""
     return _was_read

@@ -41,7 +41,6 @@ class _Recorder:
     def __init__(self, worker: Worker, server: Server) -> None:
         self._worker, self._server = worker, server
         self._deferred = threading.local()  # Inductor precompiles templates in a thread
-        self._seen: set[tuple[str, bool]] = set()
 
     def compile(self, src: Any, target: Any, options: Any) -> Any:
         recipe = self._record(src, target.arch, options)
@@ -75,12 +74,10 @@ class _Recorder:
                 return
             # A graph's kernels have such a key. A template that is only being timed may drop out.
             required = kwargs.get("static_triton_bundle_key") is not None
-            if (kernel.filename, required) not in self._seen:
-                self._seen.add((kernel.filename, required))
-                recipes = self._recipes(kernel, kernel.configs)
-                fallback = self._recipes(kernel, _without_pipelining(kernel))
-                self._worker.send(Candidates(recipes, fallback, required))
-            kernel.launchers = [SimpleNamespace(n_regs=None)]
+            recipes = self._recipes(kernel, kernel.configs)
+            fallback = self._recipes(kernel, _without_pipelining(kernel))
+            self._worker.send(Candidates(recipes, fallback, required))
+            kernel.launchers = [SimpleNamespace(n_regs=0, n_spills=0)]
 
         return precompile
 

@@ -64,12 +64,11 @@ def _prepare(request: Request, root: str) -> tuple[Seat, ...]:
     gc.disable()  # importing torch makes millions of objects and almost no garbage
     _use_directory(root)
     Worker.current = Worker(request.seats[0].profile, request.label, lambda kind, value: None)
-    gpu.install()
+    gpu.install(Worker.current.profile)
     for module in request.preload:
         importlib.import_module(module)
     gc.freeze()  # keeps the collector from copying every page into each fork
     gc.enable()
-    # A module that read the device's properties while it was imported has settled on the first profile.
     return request.seats[:1] if gpu.profile_was_read() else request.seats
 
 

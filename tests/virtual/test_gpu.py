@@ -1,0 +1,100 @@
+"""What a program sees on a virtual GPU."""
+
+from pathlib import Path
+
+import pytest
+
+from support.virtual_jobs import run_cases
+
+EXAMPLE = str(Path(__file__).parents[2] / "examples/transformer.py")
+PROBES = (
+    "attention",
+    "code_under_inference_mode",
+    "code_with_constants",
+    "values",
+    "devices",
+    "frozen",
+    "undone_patch",
+)
+
+
+def probe(name, *arguments):
+    return f"support.virtual_probes:{name}", arguments
+
+
+@pytest.fixture(scope="module")
+def seen():
+    cases = {name: probe(name) for name in PROBES}
+    cases |= {"nchw": probe("libraries", "0"), "nhwc": probe("libraries", "1")}
+    return run_cases(cases, preload=["support.virtual_probes"])
+
+
+def test_attention_follows_rocms_rules(seen):
+    assert seen["attention"] == {
+        "half": "flash",
+        "float": "efficient",
+        "mask": "efficient",
+        "mask of another type": "math",
+        "grouped": "flash",
+        "grouped with a mask": "math",
+        "causal, not square": "efficient",
+        "head of 512": "flash",
+        "head of 520": "math",
+        "float64": "math",
+        "the user's order": "efficient",
+    }
+
+
+def test_inductor_generates_rocm_code_with_fused_attention_under_inference_mode(seen):
+    code = seen["code_under_inference_mode"]
+    assert "_scaled_dot_product_flash_attention" in code
+    assert "type='hip', index=0, multi_processor_count=304, cc='gfx942', major=9" in code
+    assert "'is_hip': True" in code
+
+
+def test_constants_made_in_forward_keep_their_values_and_their_device(seen):
+    code, constants = seen["code_with_constants"]
+    assert "0.375" in code
+    assert "2.5" in code
+    assert constants == [("cuda", [float(i * i) for i in range(16)])]
+
+
+def test_convolution_batch_norm_and_autocast_are_chosen_as_on_rocm(seen):
+    assert (seen["nchw"]["channels last"], seen["nhwc"]["channels last"]) == (False, True)
+    assert seen["nchw"]["batch norm"] == ["aten::miopen_batch_norm"]
+    assert seen["nchw"]["autocast"] == ("torch.bfloat16", "torch.float32")
+
+
+def test_small_tensors_keep_their_values(seen):
+    assert seen["values"]["known"] == [[1, 1, 2, 1]] * 3 + [[2]]
+    assert seen["values"]["loaded on"] == "cuda:0"
+    assert seen["values"]["notes before"] == []
+
+
+def test_reading_unknown_values_gives_zeros_and_a_note_with_the_line(seen):
+    assert seen["values"]["guess"] == 0
+    (note,) = seen["values"]["notes after"]
+    assert "virtual_probes.py:" in note
+
+
+def test_the_compiler_is_never_given_guessed_values(seen):
+    assert "needs a tensor's values" in seen["frozen"]
+
+
+def test_devices_and_streams_can_be_switched(seen):
+    assert seen["devices"] == ("cuda:7", "cuda:0", "gfx942:sramecc+:xnack-", (9, 4))
+
+
+def test_a_patch_that_did_not_take_effect_fails_the_self_check(seen):
+    assert seen["undone_patch"].kind == "UnsupportedError"
+    assert "self-check failed: Inductor's device is ('hip', 'gfx900', 1, 64)" in seen["undone_patch"].text
+
+
+def test_generated_kernels_agree_with_eager_under_tritons_interpreter():
+    outcome = run_cases({"block": probe("interpreted", EXAMPLE)}, env={"TRITON_INTERPRET": "1"})["block"]
+    assert isinstance(outcome, tuple), outcome.text
+    errors, kernels, notes = outcome
+    assert notes == []  # so no result is a guess
+    assert len(errors) == 14
+    assert max(errors.values()) < 1e-4, errors
+    assert any("softmax" in name and "backward" in name for name in kernels)

@@ -1,0 +1,71 @@
+import pytest
+
+from torchext.errors import BuildError, UnsupportedError, UsageError
+from torchext.inductor.virtual import run_job
+from torchext.targets import parse_archs
+
+BOTH = parse_archs("mi250,mi300x")
+
+
+def converse(**options):
+    messages = []
+    results = run_job(
+        BOTH,
+        "support.virtual_jobs:converse",
+        3,
+        label="a model",
+        on_message=lambda profile, message: messages.append((profile.name, message)),
+        **options,
+    )
+    return results, messages
+
+
+def test_workers_share_one_import_and_each_sees_its_own_gpu(capfd):
+    ((first_parent, first_units), (second_parent, second_units)), messages = converse(parallel=1)
+    assert first_parent == second_parent
+    assert (first_units, second_units) == (104, 304)
+    assert messages == [(name, number) for name in ("mi250", "mi300x") for number in range(3)]
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_module_that_reads_the_gpu_at_import_is_imported_for_each_profile(tmp_path, monkeypatch):
+    (tmp_path / "curious.py").write_text("import torch\nNAME = torch.cuda.get_device_name()\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    ((first_parent, first_units), (second_parent, second_units)), _ = converse(preload=["curious"])
+    assert first_parent != second_parent
+    assert (first_units, second_units) == (104, 304)
+
+
+def misbehave(how, profiles=BOTH, **options):
+    run_job(profiles, "support.virtual_jobs:misbehave", how, label="model.py:make", parallel=2, **options)
+
+
+def test_a_crash_names_the_model_and_the_profile_and_stops_the_other_workers():
+    with pytest.raises(BuildError) as raised:
+        misbehave("crash")
+    assert (
+        raised.value.message
+        == "the virtual mi300x was killed by signal 11 (Segmentation fault) on model.py:make"
+    )
+    assert "its last words" in raised.value.evidence
+    assert any("in misbehave" in line for line in raised.value.evidence)
+
+
+def test_a_hang_shows_where_the_worker_is():
+    with pytest.raises(
+        BuildError, match=r"virtual mi300x hung \(no progress for 3 s\) on model.py:make"
+    ) as raised:
+        misbehave("hang", BOTH[1:], timeout=3)
+    assert any("in misbehave" in line for line in raised.value.evidence)
+
+
+def test_a_jobs_own_error_keeps_its_kind_and_wording():
+    with pytest.raises(UsageError) as raised:
+        misbehave("refuse")
+    assert str(raised.value) == "the job's own error\n  its evidence\n  hint: its hint"
+
+
+def test_a_failed_start_names_the_model_and_the_profiles():
+    with pytest.raises(UnsupportedError, match=r"virtual mi250, mi300x for model\.py:make") as raised:
+        misbehave("crash", preload=["a_module_that_is_not_there"])
+    assert "a_module_that_is_not_there" in raised.value.evidence[0]
