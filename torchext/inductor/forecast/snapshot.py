@@ -94,6 +94,9 @@ def _compile(graph: bytes, backend: Callable[..., Any]) -> None:
     state = private("fx._graph_pickler").GraphPickler.loads(graph, fake_mode)
     with fake_mode:
         inputs = [item.make() if isinstance(item, _Tensor) else item for item in state["inputs"]]
+    # Dynamo has settled which floats are constants, and there is none here to be sent back about them.
+    for symbol in shape_env.var_to_range:
+        private("_dynamo.symbolic_convert").TensorifyState.specialize(str(symbol))
     gm = state["graph"]
     for module in gm.modules():
         module.recompile()
@@ -118,7 +121,8 @@ def _compile(graph: bytes, backend: Callable[..., Any]) -> None:
             stack.enter_context(torch.autocast("cuda", state["autocast"]))
         stack.enter_context(torch._guards.tracing(torch._guards.TracingContext(fake_mode)))
         stack.enter_context(private("_dynamo.utils").get_metrics_context())
-        backend(gm, inputs, **state["compile"])
+        # Only the kernels are kept: no node's Dynamo will present this graph under the same key.
+        backend(gm, inputs, record=False, **state["compile"])
 
 
 def _describe(value: Any, from_cpu: bool) -> Any:

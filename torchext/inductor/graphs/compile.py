@@ -6,6 +6,7 @@ While one graph compiles, the hashing, the look-up and the saving between those 
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -42,6 +43,7 @@ def compile_graph(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
     name: str | None = None,
+    record: bool = True,
     on_miss: Callable[[], None] = lambda: None,
 ) -> Any:
     """Dynamo's graph as a callable: from the store, or compiled by Inductor and recorded there.
@@ -49,7 +51,9 @@ def compile_graph(
     `mode`, `options` and `name` are torch.compile's. `on_miss` is called before a compile changes `gm`.
     """
     inductor = stock_inductor(mode, options, name)
-    compilation = _Compilation(gm, example_inputs, cache, on_miss)
+    compilation = _Compilation(
+        gm, example_inputs, cache if record else replace(cache, keep=lambda: False), on_miss
+    )
     with ExitStack() as stack:
         try:
             compilation.attach(stack)

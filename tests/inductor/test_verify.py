@@ -1,0 +1,118 @@
+import json
+import textwrap
+from dataclasses import replace
+
+import pytest
+
+import torchext
+from torchext import settings
+from torchext.cli.main import main
+from torchext.targets import PROFILES, Builds, write_profile
+
+MODELS = """
+    import torch
+
+    def small():
+        return torch.nn.Sequential(torch.nn.Linear(32, 32, bias=False), torch.nn.Tanh()), (torch.ones(4, 32),)
+
+    def other():
+        return torch.nn.Softmax(-1), (torch.ones(4, 32),)
+"""
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("verify")
+    models, pack = directory / "models.py", directory / "small.pack"
+    models.write_text(textwrap.dedent(MODELS))
+    torchext.prebuild(f"{models}:small", "mi250,mi300x", pack, codegen="triton")
+    return str(pack), str(models)
+
+
+@pytest.fixture
+def verify(capsys):
+    def run(*arguments):
+        status = main(["verify", *map(str, arguments)])
+        output = capsys.readouterr()
+        return status, json.loads(output.out) if "--json" in arguments else output.out + output.err
+
+    return run
+
+
+def test_pack_starts_its_model_on_each_of_its_gpus(built, verify):
+    pack, models = built
+    status, report = verify(pack, f"{models}:small", "--json")
+    assert (status, report["ok"], report["gpu"]) == (0, True, "virtual")
+    assert report["builds"] == report["manifest"]["builds"]
+    assert {start["profile"] for start in report["starts"]} == {"mi250", "mi300x"}
+    for start in report["starts"]:
+        assert (start["graph_hits"], start["builds"], start["details"]) == (1, 0, [])
+        assert start["hits"] > 0
+
+
+def test_another_model_fails_even_if_the_local_cache_has_it(built, verify):
+    pack, models = built
+    torchext.prebuild(f"{models}:other", "mi250", codegen="triton")
+    assert any(settings.cache_dir().rglob("*.hipfb"))
+    status, text = verify(pack, f"{models}:other", "--arch", "mi250")
+    assert status == 1
+    assert "other model" in text
+    assert "missed kernel triton_per_" in text
+    assert "would compile on mi250" in text
+    assert "The GPU was virtual" in text
+
+
+def test_another_dtype_fails(built, verify):
+    pack, models = built
+    status, text = verify(pack, f"{models}:small", "--arch", "mi250", "--dtype", "float16")
+    assert status == 1
+    assert "other dtype" in text
+    assert "is float16 here, and was float32" in text
+
+
+def test_another_gpu_fails_and_the_others_pass(built, verify):
+    pack, models = built
+    status, report = verify(pack, f"{models}:small", "--arch", "mi300x,mi300a", "--arch", "mi355x", "--json")
+    assert status == 1
+    found = {start["profile"]: (start["graph_misses"], list(start["misses"])) for start in report["starts"]}
+    assert found["mi300x"] == ({}, [])
+    assert found["mi300a"] == ({"other GPU": 1}, [])
+    assert found["mi355x"][0] == {"other GPU": 1}
+    assert found["mi355x"][1]
+
+
+def test_plain_verify_checks_the_profiles_and_runs_nothing(built, verify, monkeypatch):
+    monkeypatch.setattr("subprocess.Popen", None)
+    assert verify(built[0])[0] == 0
+    status, text = verify(built[0], "--arch", "mi355x")
+    assert status == 1
+    assert "not for mi355x" in text
+
+
+def test_node_with_another_torch_fails(built, verify, tmp_path):
+    write_profile(replace(PROFILES["mi300x"], builds=Builds(torch="2.99+rocm9")), tmp_path / "node.json")
+    status, text = verify(built[0], "--arch", tmp_path / "node.json")
+    assert status == 1
+    assert "2.99+rocm9" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--arch", "mi3000x"], "did you mean mi300x"),
+        (["--train"], "need a SOURCE"),
+        (["absent.py:make"], "there is no file"),
+    ],
+)
+def test_bad_usage_is_refused_before_any_work(built, verify, arguments, words):
+    status, text = verify(built[0], *arguments)
+    assert status == 2
+    assert words in text
+
+
+def test_damaged_pack_fails(built, verify, tmp_path):
+    with open(built[0], "rb") as sound:
+        data = bytearray(sound.read())
+    data[200] ^= 1
+    (tmp_path / "bad.pack").write_bytes(data)
+    assert verify(tmp_path / "bad.pack", f"{built[1]}:small")[0] == 1
