@@ -23,7 +23,8 @@ def test_clang_beside_tritons_llvm(benchmark, results, corpus):
                     results.note("Where clang's slice is worse", Kernel=case.name, Target=target, clang=worse)
 
     benchmark.pedantic(compare_all, rounds=1)
-    for target, each in {**ratios, "all": [ratio for each in ratios.values() for ratio in each]}.items():
+    ratios["all"] = [ratio for target in TARGETS for ratio in ratios[target]]
+    for target, each in ratios.items():
         row = {"Geometric_mean": f"{statistics.geometric_mean(each):.3f}", "Worst": f"{max(each):.2f}"}
         results.note(
             "clang's instructions over those of Triton's LLVM", Target=target, Slices=len(each), **row

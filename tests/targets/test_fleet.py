@@ -71,7 +71,7 @@ def test_profiles_of_one_target_stay_apart():
 
 
 @pytest.mark.parametrize(
-    ("typo", "meant"), [("gfx924", "gfx942"), ("mi30x", "mi300x"), ("gfx90", "gfx950|gfx90a")]
+    ("typo", "meant"), [("gfx924", "gfx942"), ("mi30x", "mi300x"), ("gfx9500", "gfx950")]
 )
 def test_a_typo_is_refused_with_the_nearest_name(typo, meant):
     with pytest.raises(UsageError, match=f"did you mean ({meant})"):
