@@ -23,6 +23,7 @@ from torchext.store.verification import verify_pack
 from torchext.store.writing import merge_packs
 
 SAMPLE = Path(__file__).parent.parent / "tests/store/fixtures/v1.pack"
+SPAWN = multiprocessing.get_context("spawn")
 TARGETS = ("gfx90a", "gfx942")
 OPEN_SECONDS, OPEN_MB = 0.5, 150
 SAME = 1.5  # the largest ratio that counts as equal, for a hit and for the cost per kernel
@@ -39,14 +40,14 @@ def entries(numbers):
     bundle, recipe = Bundle.from_bytes(sample.get("kernels", name)).only(TARGETS), sample.get("recipes", name)
     for number in numbers:
         yield "kernels", key(number), replace(bundle, name=f"kernel_{number}").to_bytes()
-        yield "recipes", key(number), recipe or b"{}"
+        yield "recipes", key(number), recipe
 
 
 def serve(store, name):
     assert Bundle.from_bytes(store.get("kernels", name)).select("gfx942:sramecc+:xnack-")
 
 
-def fill(directory, count):
+def fill(directory, count, shard):
     cache = Cache(directory / "cache")
 
     def cached(numbers):
@@ -54,9 +55,8 @@ def fill(directory, count):
             cache.put(*entry)
             yield entry
 
-    for shard in (1, 2):
-        options = {"builds": Pack(SAMPLE).manifest.builds, "profiles": TARGETS, "shard": (shard, 2)}
-        write_pack(directory / f"shard{shard}", cached(range(shard - 1, count, 2)), **options)
+    options = {"builds": Pack(SAMPLE).manifest.builds, "profiles": TARGETS, "shard": (shard, 2)}
+    write_pack(directory / f"shard{shard}", cached(range(shard - 1, count, 2)), **options)
 
 
 def merge(directory, count):
@@ -98,7 +98,7 @@ def measure(step, *arguments):
 
 
 def in_new_process(step, *arguments):
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
+    with SPAWN.Pool(1) as pool:
         return pool.apply(measure, (step, *arguments))
 
 
@@ -150,7 +150,9 @@ def main():
                 for count, directory in directories.items():
                     results[count][step.__name__] = in_new_process(step, directory, count)
 
-        run(fill, merge, verify, open_and_serve)
+        with SPAWN.Pool(2) as pool:
+            pool.starmap(fill, [(directories[n], n, shard) for n in directories for shard in (1, 2)], 1)
+        run(merge, verify, open_and_serve)
         for count, microseconds in hits(directories).items():
             size = os.path.getsize(directories[count] / "pack")
             results[count].update(microseconds=microseconds, pack_mb=round(size / 1e6, 1))

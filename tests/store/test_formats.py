@@ -1,0 +1,46 @@
+"""Files of every released format stay readable. Never regenerate a fixture: add one for a new format.
+
+Each holds a kernel and its recipe, which `torchext build` made from `x * 2 + 1`, and one tuning entry.
+"""
+
+import shutil
+
+import pytest
+
+from support.stores import FIXTURES, contents, make_pack
+from torchext.bundle import Bundle, check_code_object
+from torchext.compiler.recipe import Recipe
+from torchext.store import Cache, Pack, open_tier
+from torchext.store.verification import verify_pack
+from torchext.targets import parse_archs
+
+TARGETS = ("gfx90a", "gfx942", "gfx950")
+
+
+@pytest.mark.parametrize("name", ["v1.pack", "v1-cache"])
+def test_format_1_gives_its_kernel_and_recipe(name):
+    tier = open_tier(FIXTURES / name)
+    assert tier.kinds() == ["kernels", "recipes", "tuning/gfx942"]
+    (key,) = tier.keys("kernels")
+    bundle, recipe = Bundle.from_bytes(tier.get("kernels", key)), Recipe.from_bytes(tier.get("recipes", key))
+    assert bundle.name == recipe.name == "triton_poi_fused_add_mul_0"
+    assert (bundle.targets, recipe.key) == (TARGETS, key)
+    for each in bundle.slices:
+        check_code_object(each.code, each.launch, each.target, bundle.signature)
+        assert recipe.covers(each.target)
+    assert tier.get("tuning/gfx942", key) == b'{"XBLOCK": 64}'
+
+
+def test_a_pack_of_format_1_is_complete_and_can_be_added_to(tmp_path):
+    old = Pack(FIXTURES / "v1.pack")
+    assert verify_pack(old, parse_archs(TARGETS)).problems == []
+    assert old.manifest.builds.triton.startswith("3.8.0")
+    path = make_pack(shutil.copy(old.path, tmp_path), builds=old.manifest.builds, extend=True)
+    assert contents(old).items() < contents(Pack(path)).items()
+
+
+def test_this_release_writes_the_files_of_format_1(cache):
+    old = Cache(FIXTURES / "v1-cache", read_only=True)
+    for name, data in contents(Pack(FIXTURES / "v1.pack")).items():
+        cache.put(*name, data)
+        assert cache.file(*name).read_bytes() == old.file(*name).read_bytes()
