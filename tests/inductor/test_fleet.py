@@ -56,5 +56,6 @@ def test_gpus_of_the_node_are_added_with_their_exact_properties(rocm_build, monk
 
 
 def test_build_machine_chooses_its_fleet_without_importing_torch():
-    code = "import sys; from torchext.inductor.fleet import fleet; fleet('mi250'); sys.exit('torch' in sys.modules)"
+    code = "import sys; from torchext.inductor.fleet import fleet; fleet('mi250')"
+    code += "; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from torchext.compiler.identity import triton_build
 from torchext.errors import StrictMiss
 from torchext.inductor.graphs import survey
 from torchext.inductor.graphs.cache import Found, GraphCache
@@ -111,6 +112,9 @@ class _Compilation:
             # A hit has no use for the pool of compile processes, which takes seconds of every core to start.
             self._async_compile = private("_inductor.async_compile").AsyncCompile
             early.set(self._async_compile, "wakeup", staticmethod(lambda: None))
+            # Nor for torch's digest of Triton, which reads all of libtriton: the key has a quicker one.
+            early.set(private("_inductor.codecache").CacheBase, "get_system", staticmethod(dict))
+            require(private("utils._triton"), "triton_hash_with_backend")
             patches.wrap(self._torch_cache, "save", self._saving, ["key", "entry"])
             patches.wrap(private("_inductor.fx_passes.pad_mm"), "_should_pad", _without_timings)
             with self._questions.overhear():  # only to learn now whether it can be done
@@ -188,7 +192,9 @@ class _Compilation:
         del found.result.wrap_post_compile
         try:
             # Serving a kernel here is quicker than sending it to a compile process and back.
-            with private("_inductor.config").patch(compile_threads=1):
+            with private("_inductor.config").patch(compile_threads=1), Patches() as patches:
+                # During a load, that digest only salts the key of Inductor's remote cache of winners.
+                patches.set(private("utils._triton"), "triton_hash_with_backend", triton_build)
                 compiled = load()
         except Exception as error:
             self._missed(Miss("damaged", f"its entry does not load: {type(error).__name__}: {error}"))
