@@ -1,8 +1,10 @@
 """Jobs that the tests run on a virtual GPU. Importing this module does not import torch."""
 
+import contextlib
 import dataclasses
 import os
 import pkgutil
+import resource
 import signal
 import sys
 import time
@@ -83,4 +85,39 @@ def misbehave(how, worker):
         os.kill(os.getpid(), signal.SIGSEGV)
     if how == "refuse":
         raise UsageError("the job's own error", evidence=["its evidence"], hint="its hint")
+    while how == "spin":
+        pass
     time.sleep(600)
+
+
+def generate_as_documented(folder, pack):
+    """The manual's program for `--decode`, with the backend that a node uses."""
+    import torch
+    import transformers
+
+    import torchext
+
+    config = transformers.AutoConfig.from_pretrained(folder)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config).eval()
+        inputs = {name: torch.ones(1, 8, dtype=torch.int64) for name in ("input_ids", "attention_mask")}
+
+    class Enough(transformers.StoppingCriteria):
+        def __call__(self, tokens, scores):
+            if tokens.shape[1] == 12:  # without values, generate would never see that it is done
+                raise StopIteration
+            return False
+
+    with torchext.enable([pack], strict=True), contextlib.suppress(StopIteration):
+        model.compile(backend="multiarch")
+        settings = {"cache_implementation": "static", "max_cache_len": 32, "disable_compile": True}
+        model.generate(**inputs, **settings, max_new_tokens=8, stopping_criteria=[Enough()])
+    return torchext.stats()
+
+
+def peak_memory(source, backend):
+    from torchext.inductor.sources.workload import run_source
+    from torchext.inductor.virtual import Worker
+
+    run_source(source, backend)
+    Worker.current.note(f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024} MiB")

@@ -135,6 +135,24 @@ def devices():
     return inside, str(pinned.device), properties.gcnArchName, torch.cuda.get_device_capability()
 
 
+def recurrent():
+    x = torch.empty(2, 5, 8, device="cuda", requires_grad=True)
+    outputs = [kind(8, 4, batch_first=True).cuda()(x)[0] for kind in (nn.LSTM, nn.GRU, nn.RNN)]
+    sum(outputs).sum().backward()
+    return [tuple(tensor.shape) for tensor in (*outputs, x.grad)]
+
+
+def questions_in_forward():
+    def model(x):
+        units = torch.cuda.get_device_properties(x.device).multi_processor_count
+        if torch.cuda.is_available() and torch.version.hip and torch.cuda.get_device_capability() == (9, 4):
+            with torch.cuda.device(torch.cuda.current_device()):
+                return x + units
+        return x
+
+    return torch.compile(model, backend="eager", fullgraph=True)(torch.zeros(1, device="cuda")).item()
+
+
 def frozen():
     model = nn.Sequential(nn.Conv2d(3, 4, 1, device="cuda"), nn.BatchNorm2d(4, device="cuda")).eval()
     CachingAutotuner.precompile = lambda *args, **kwargs: None

@@ -14,6 +14,8 @@ PROBES = (
     "values",
     "devices",
     "frozen",
+    "recurrent",
+    "questions_in_forward",
     "undone_patch",
 )
 
@@ -79,6 +81,14 @@ def test_reading_unknown_values_gives_zeros_and_a_note_with_the_line(seen):
 
 def test_the_compiler_is_never_given_guessed_values(seen):
     assert "needs a tensor's values" in seen["frozen"]
+
+
+def test_recurrent_layers_run_between_graphs(seen):
+    assert seen["recurrent"] == [(2, 5, 4)] * 3 + [(2, 5, 8)]
+
+
+def test_questions_about_the_device_do_not_break_the_graph(seen):
+    assert seen["questions_in_forward"] == 304
 
 
 def test_devices_and_streams_can_be_switched(seen):

@@ -59,7 +59,7 @@ EXPECTED = {
     "p.sharedMemPerBlock": 163840, "p.sharedMemPerMultiprocessor": 163840,
     "p.maxSharedMemoryPerMultiProcessor": 163840, "p.regsPerBlock": 65536, "p.regsPerMultiprocessor": 65536,
     "p.maxThreadsPerBlock": 1024, "p.maxThreadsDim[2]": 1024, "p.maxGridSize[0]": 2**31 - 1,
-    "p.maxThreadsPerMultiProcessor": 2048, "p.totalGlobalMem": 64 << 30, "p.asicRevision": 0,
+    "p.maxThreadsPerMultiProcessor": 2048, "p.totalGlobalMem": 288 << 30, "p.asicRevision": 0,
     "name": "AMD Instinct MI355X", "arch": "gfx950:sramecc+:xnack-",
 }  # fmt: skip
 

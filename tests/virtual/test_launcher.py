@@ -53,10 +53,15 @@ def test_a_crash_names_the_model_and_the_profile_and_stops_the_other_workers():
 
 def test_a_hang_shows_where_the_worker_is():
     with pytest.raises(
-        BuildError, match=r"virtual mi300x hung \(no progress for 3 s\) on model.py:make"
+        BuildError, match=r"virtual mi300x hung \(no progress for \d+ s\) on model.py:make"
     ) as raised:
         misbehave("hang", BOTH[1:], timeout=3)
     assert any("in misbehave" in line for line in raised.value.evidence)
+
+
+def test_a_worker_that_computes_gets_more_time_but_not_for_ever():
+    with pytest.raises(BuildError, match=r"hung \(no progress for 4 s\)"):
+        misbehave("spin", BOTH[1:], timeout=0.5)
 
 
 def test_a_jobs_own_error_keeps_its_kind_and_wording():

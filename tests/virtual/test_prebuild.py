@@ -9,11 +9,15 @@ from pathlib import Path
 import pytest
 
 import torchext
+from support.virtual_jobs import run_cases
 from torchext.bundle import Bundle
+from torchext.compiler.session import BuildSession
 from torchext.errors import BuildError
+from torchext.inductor.prebuild import submit_job
 from torchext.inductor.sources import SourceOptions, parse_source
 from torchext.inductor.verify import start_from
-from torchext.store import open_pack
+from torchext.runtime.stats import Stats
+from torchext.store import Store, open_pack
 from torchext.targets import PROFILES, Builds, parse_archs
 
 EXAMPLE = f"{Path(__file__).parents[2]}/examples/transformer.py:make"
@@ -181,7 +185,6 @@ RESNET = {
         *(
             pytest.param(config, options, marks=pytest.mark.slow)
             for config, options in [
-                ({**SMALL, "model_type": "llama"}, {"decode": 160}),
                 ({**SMALL, "model_type": "bert"}, {"dynamic": "batch,seq", "batch_sizes": 2}),
                 ({**SMALL, "model_type": "vit", "image_size": 32}, {"inference_mode": True}),
                 ({"model_type": "gpt2", "n_layer": 1, "architectures": ["GPT2LMHeadModel"]}, {"train": True}),
@@ -196,3 +199,32 @@ def test_a_config_is_enough_to_prebuild_a_transformers_model(tmp_path, monkeypat
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert build_and_start(f"hf:{tmp_path}", "mi300x", tmp_path, **options).notes == ()
+
+
+@pytest.mark.slow
+def test_generate_on_a_node_finds_its_prefill_and_decode_graphs(tmp_path):
+    pytest.importorskip("transformers")
+    (tmp_path / "config.json").write_text(json.dumps({**SMALL, "model_type": "llama"}))
+    pack = tmp_path / "model.pack"
+    torchext.prebuild(f"hf:{tmp_path}", "mi300x", pack, codegen="triton", decode=32, seq_lens=8)
+    case = "support.virtual_jobs:generate_as_documented", (str(tmp_path), str(pack))
+    stats = run_cases({"node": case}, env={"TORCHEXT_CACHE_DIR": str(tmp_path / "empty")})["node"]
+    assert isinstance(stats, Stats), stats.text
+    assert (stats.graph_hits, stats.details) == (2, ())
+
+
+@pytest.mark.slow
+def test_a_model_the_size_of_llama_70b_builds_in_under_4_gib(tmp_path):
+    pytest.importorskip("transformers")
+    sizes = {"num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 28672, "vocab_size": 128256}
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 8}
+    kind = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "dtype": "bfloat16"}
+    (tmp_path / "config.json").write_text(json.dumps(sizes | heads | kind))
+    source, profiles = parse_source(f"hf:{tmp_path}", SourceOptions(seq_lens=(2048,))), parse_archs("mi300x")
+    with BuildSession(Store.open(), "triton") as session:
+        submit_job(session, profiles, "support.virtual_jobs:peak_memory", source, label=source.label)
+        report = session.finish(tmp_path / "model.pack", profiles)
+    (note,) = report.notes
+    print(f"{len(report.kernels)} kernels; the worker's peak was {note}")
+    assert report.graphs == 1
+    assert int(note.split()[0]) < 4096

@@ -53,6 +53,9 @@ def traced(tmp_path_factory):
         "import torch\nfrom neighbour import SIZE\ndef make():\n  return torch.nn.Tanh(), torch.ones(SIZE)\n"
     )
     (folder / "random.py").write_text(script + "if __name__ == '__main__':\n  raise SystemExit(1)\n")
+    (folder / "unguarded.py").write_text(
+        "import torchext\ndef make(): ...\ntorchext.prebuild(make, 'mi250')\n"
+    )
     names = [
         "keywords",
         "branching",
@@ -68,6 +71,7 @@ def traced(tmp_path_factory):
     }
     cases |= {
         "file": case(f"{folder}/random.py:make", dtype="fp16", mode="max_autotune"),
+        "unguarded": case(f"{folder}/unguarded.py:make"),
         "no module": case("no_such_module:make"),
         "meta": factory("tied_on_meta", train=True),
         "optimizer": factory("mlp", train=True, optimizer="AdamV"),
@@ -130,6 +134,7 @@ def test_an_error_that_follows_from_a_guessed_value_is_a_note(traced):
         ("no_inputs", "UsageError", "returned None as its inputs"),
         ("with_argument", "UsageError", "is not a function without arguments"),
         ("mpl", "UsageError", "has no mpl\n  hint: did you mean mlp?"),
+        ("unguarded", "UsageError", "starts a build when a worker imports it"),
         ("no module", "UsageError", "there is no module no_such_module"),
         ("optimizer", "UsageError", "torch.optim has no AdamV"),
         ("no_graph", "BuildError", "found no graph"),
@@ -218,7 +223,7 @@ def test_flags_and_keywords_mean_the_same_however_they_are_typed():
         ("--dynamic all,batch", "dynamic takes one of"),
         ("--optimizer AdamW", "add --train"),
         ("--train --optimizer AdamW(lr=print())", "cannot read the optimizer"),
-        ("--train --decode 64", "training excludes"),
+        ("--train --decode 256", "training excludes"),
         ("--decode 64 --seq-len 64", "no room to decode"),
         ("--option freezing", "NAME=VALUE"),
     ],

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 
 from torchext.errors import UsageError
-from torchext.inductor.sources.options import SourceOptions
+from torchext.inductor.sources.options import DEFAULT_TOKENS, SourceOptions
 
-_TOKENS = 128
 _SAMPLES = 16_000  # a second of audio
 _IMAGE_SIZE = 224
 _PER_SEQUENCE = ("SequenceClassification", "ImageClassification", "AudioClassification")
@@ -44,7 +43,7 @@ def _floats(model: Any, *shape: int) -> Any:
 def _tokens(config: Any, length: int | None) -> int:
     text = config.get_text_config()
     limit = getattr(text, "max_target_positions", None) or getattr(text, "max_position_embeddings", None)
-    return length or min(_TOKENS, limit if limit and limit > 0 else _TOKENS)
+    return length or min(DEFAULT_TOKENS, limit if limit and limit > 0 else DEFAULT_TOKENS)
 
 
 def _text(model: Any, batch: int, length: int | None) -> dict[str, Any]:
@@ -70,7 +69,7 @@ def _spectrum(model: Any, batch: int, length: int | None) -> dict[str, Any]:
         return {"input_features": _floats(model, batch, config.num_mel_bins, 2 * config.max_source_positions)}
     for name in ("input_feat_per_channel", "feature_projection_input_dim"):
         if hasattr(config, name):
-            return {"input_features": _floats(model, batch, length or _TOKENS, getattr(config, name))}
+            return {"input_features": _floats(model, batch, length or DEFAULT_TOKENS, getattr(config, name))}
     raise UsageError(
         f"cannot make up input_features for {type(model).__name__}", hint="write a factory for it"
     )

@@ -10,6 +10,7 @@ from torchext.errors import UsageError, nearest
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 DYNAMIC = ("auto", "none", "all", "batch", "seq")
+DEFAULT_TOKENS = 128
 HF_ONLY = ("batch_sizes", "seq_lens", "decode", "model_class", "trust_remote_code")
 
 _HALVES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16"}
@@ -50,8 +51,11 @@ class SourceOptions:
             raise UsageError("training excludes --decode and --inference-mode", hint="build them one by one")
         if len(self.dynamic) != 1 and set(self.dynamic) != {"batch", "seq"}:
             raise UsageError("dynamic takes one of auto, none and all, or the dimensions batch and seq")
-        if self.decode and self.decode < (longest := max(self.seq_lens, default=1)) + 2:
-            raise UsageError(f"a cache of {self.decode} tokens leaves no room to decode after {longest}")
+        if self.decode and self.decode < (longest := max(self.seq_lens, default=DEFAULT_TOKENS)) + 2:
+            raise UsageError(
+                f"a cache of {self.decode} tokens leaves no room to decode after {longest}",
+                hint="raise --decode, or lower --seq-len",
+            )
 
 
 def parse_optimizer(text: str) -> tuple[str, dict[str, Any]]:

@@ -11,7 +11,7 @@ import torch
 
 from torchext.inductor.virtual import native
 from torchext.inductor.virtual.checks import expect
-from torchext.inductor.virtual.properties import DEVICE_COUNT, DeviceProperties, current_profile
+from torchext.inductor.virtual.properties import DEVICE_COUNT, DeviceProperties, current_properties
 from torchext.inductor.virtual.stand_ins import Event, Generator, Stream, nothing
 from torchext.patching import Patches
 from torchext.targets import TARGETS, Profile
@@ -73,7 +73,10 @@ def install(patches: Patches) -> None:
         _define(patches, torch.version, "rocm", _ROCM_VERSION)
     for name, answer in _RUNTIME.items():
         _define(patches, torch._C, name, answer)
-    _define(patches, torch.cuda, "_get_device_properties", lambda _: DeviceProperties.of(current_profile()))
+    _define(patches, torch.cuda, "_get_device_properties", lambda _: current_properties())
+    patches.set(
+        torch.cuda, "_CudaDeviceProperties", DeviceProperties
+    )  # Dynamo takes this type for a constant
     patches.set(torch.cuda, "_initialized", True)
     patches.set(torch.cuda, "_is_in_bad_fork", lambda: False)
     patches.set(torch.cuda, "_cached_device_count", DEVICE_COUNT)
@@ -82,13 +85,16 @@ def install(patches: Patches) -> None:
     patches.set(torch.cuda, "Stream", Stream)
     patches.set(torch.cuda, "Event", Event)
     patches.set(
-        torch.cuda, "_cudart", SimpleNamespace(cudaMemGetInfo=lambda _: (DeviceProperties.total_memory,) * 2)
+        torch.cuda,
+        "_cudart",
+        SimpleNamespace(cudaMemGetInfo=lambda _: (current_properties().total_memory,) * 2),
     )
     patches.set(torch.cuda, "default_generators", tuple(map(Generator.on, range(DEVICE_COUNT))))
     patches.set(torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", lambda: False)
 
 
 def check(profile: Profile) -> None:
+    from torch._dynamo.utils import common_constant_types
     from torch._inductor.runtime.hints import DeviceProperties as InductorProperties
 
     seen = InductorProperties.create(torch.device("cuda", 0))
@@ -97,4 +103,5 @@ def check(profile: Profile) -> None:
         (seen.type, seen.cc, seen.multi_processor_count, seen.warp_size),
         ("hip", profile.target, profile.compute_units, profile.wave_size),
     )
+    expect("whether Dynamo folds device properties", DeviceProperties in common_constant_types, True)
     expect("torch.cuda.is_available()", torch.cuda.is_available(), True)

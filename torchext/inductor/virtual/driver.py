@@ -12,7 +12,7 @@ from triton.backends.driver import GPUDriver
 from torchext.inductor.virtual import memory
 from torchext.inductor.virtual.checks import expect
 from torchext.inductor.virtual.job import Worker
-from torchext.inductor.virtual.properties import DeviceProperties, current_profile
+from torchext.inductor.virtual.properties import current_properties
 from torchext.inductor.virtual.stand_ins import GUESSED_TIME
 from torchext.patching import Patches
 from torchext.targets import Profile
@@ -22,7 +22,7 @@ class _Runtime:
     """Stands for the C helper that Triton builds against HIP."""
 
     def get_device_properties(self, device: int) -> dict[str, Any]:
-        properties = DeviceProperties.of(current_profile())
+        properties = current_properties()
         return {
             "arch": properties.gcnArchName,
             "warpSize": properties.warp_size,

@@ -78,7 +78,7 @@ def evaluate(name: Any, /, *args: Any, **kwargs: Any) -> Any:
         if operator.name == "resize_":
             return _resize(args[0], _meta(args[0]).resize_(*args[1:], **kwargs))
         if operator.name == "copy_" and not args[0].is_cuda:
-            return args[0].copy_(_read(args[1]))
+            return args[0].copy_(_read(operator, args[1]))
         return _compute(operator, args, kwargs)
 
 
@@ -109,14 +109,16 @@ def _compute(operator: _Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
     except RuntimeError as error:
         outs = [kwargs[argument.name] for argument in operator.call._schema.arguments if argument.is_out]
         if _needs_values(operator):
-            shapes = call(_read, "cpu")
-        elif outs and isinstance(error, NotImplementedError):
+            shapes = call(functools.partial(_read, operator), "cpu")
+        elif not isinstance(error, NotImplementedError):
+            raise
+        elif outs:
             # Inductor calls `out` variants that have no meta kernel, with results of the right shape.
             for out in outs:
                 memory.forget(out)
             return outs[0] if len(outs) == 1 else tuple(outs)
-        else:
-            raise
+        else:  # no meta kernel, so the CPU's gives the shapes
+            shapes = call(lambda tensor: torch.zeros_like(_meta(tensor), device="cpu"), "cpu")
     for made, tensor in originals.values():
         if made.shape != tensor.shape:  # an `out` argument
             _resize(tensor, made)
@@ -178,7 +180,7 @@ def _affordable(tensors: list[Any]) -> bool:
     return _is_compiling() or all(t.untyped_storage().nbytes() <= _KNOWN_BYTES for t in tensors)
 
 
-def _read(tensor: Any) -> Any:
+def _read(operator: _Operator, tensor: Any) -> Any:
     """The values of `tensor`. The model's own code gets zeros for unknown ones, so that it goes on."""
     if memory.is_known(tensor):
         return memory.values(tensor)
@@ -188,7 +190,7 @@ def _read(tensor: Any) -> Any:
             hint="turn freezing off, or record the model on one node",
         )
     frame = user_frame(traceback.extract_stack())
-    place = f"{frame.filename}:{frame.lineno}" if frame else "torch"
+    place = f"{frame.filename}:{frame.lineno}" if frame else f"the operator {operator.name}"
     _guesses[place] += 1
     if _guesses[place] > _GUESSES_IN_ONE_PLACE:
         raise UnknownValues(f"{place} loops on a tensor's values, which a virtual GPU does not have")

@@ -1,6 +1,7 @@
 """Short accounts of a worker's exceptions."""
 
 import os
+import re
 import sysconfig
 import traceback
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,8 @@ from pathlib import Path
 from torchext.errors import Explained
 
 _MESSAGE_LINES = 4
+# Dynamo buries an operator's own complaint in an account of its arguments.
+_OPERATOR_FAILED = re.compile(r"failed to run FX node with fake tensors: .*?\): got (.*)")
 _PACKAGE = str(Path(__file__).parents[2]) + os.sep
 _MACHINERY = tuple(f"{os.sep}{name}{os.sep}" for name in ("torch", "triton"))
 
@@ -17,9 +20,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
     """`error`, then the exceptions that Dynamo and Inductor wrapped in it."""
     while error is not None:
         yield error
-        is_dynamos = type(error).__name__ in ("TorchRuntimeError", "FakeTensorObservedException")
-        hidden = error.__context__ if is_dynamos else None
-        error = getattr(error, "inner_exception", None) or error.__cause__ or hidden
+        error = getattr(error, "inner_exception", None) or error.__cause__
 
 
 def explained_cause(error: BaseException) -> Explained | None:
@@ -41,8 +42,9 @@ def user_frame(frames: Sequence[traceback.FrameSummary]) -> traceback.FrameSumma
 def describe(error: BaseException) -> list[str]:
     """What was raised, and where in the user's code."""
     links = list(_chain(error))
-    cause = links[-1]
-    text = [line[:300] for line in f"{type(cause).__name__}: {cause}".splitlines() if line.strip()]
+    cause = next((link for link in links if not type(link).__module__.startswith("torch.")), links[-1])
+    said = match[1] if (match := _OPERATOR_FAILED.search(str(cause))) else f"{type(cause).__name__}: {cause}"
+    text = [line[:300] for line in said.splitlines() if line.strip()]
     frames = traceback.extract_tb(cause.__traceback__)
     # Dynamo interprets the model instead of running it, and keeps the model's stack apart.
     stacks = [*(getattr(link, "real_stack", None) or [] for link in links), frames]

@@ -7,20 +7,22 @@ import signal
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
 from torchext import settings
-from torchext.errors import BuildError, Explained
-from torchext.inductor.virtual.job import Request, Seat
+from torchext.errors import BuildError, Explained, UsageError
+from torchext.inductor.virtual.job import Request, Seat, Worker
 from torchext.processes import describe_exit, python_command
 from torchext.targets import Profile
 
 OnMessage = Callable[[Profile, Any], None]
 
 _TIMEOUT = 1800.0
+_SILENCES_WHILE_BUSY = 8
 _LOG_LINES = 12
 _ENVIRONMENT = {
     # Whatever the virtual GPU does not answer must not reach a real one.
@@ -28,7 +30,6 @@ _ENVIRONMENT = {
     "HIP_VISIBLE_DEVICES": "",
     "ROCR_VISIBLE_DEVICES": "",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
-    "TRITON_INTERPRET": "0",
     settings.ENABLE: "0",
 }
 
@@ -49,8 +50,13 @@ def run_job(
 
     `function` is "module:name", and `label` names the model in errors. torch and the modules in `preload`
     are imported once, and the workers are forked from there, `parallel` at a time. The first failure
-    stops them all. A worker that is silent for `timeout` seconds has hung.
+    stops them all. A worker that is silent for `timeout` seconds has hung, unless it is computing.
     """
+    if hasattr(Worker, "current"):
+        raise UsageError(
+            f"the file of {Worker.current.label} starts a build when a worker imports it",
+            hint='put that call under `if __name__ == "__main__":`',
+        )
     results: list[Any] = []
     pickled = pickle.dumps(payload)
     while len(results) < len(profiles):
@@ -76,6 +82,7 @@ class _Run:
         self._results: dict[int, Any] = {}
         self._pids: dict[int, int] = {}
         self._deadlines: dict[int | None, float] = {}  # None: the start, before any worker runs
+        self._silences = Counter[int | None]()
         self._served = len(profiles)
 
     def _pipe(self) -> int:
@@ -92,13 +99,14 @@ class _Run:
             tuple(preload), self._control, os.getpid(),
         )  # fmt: skip
         Path(self._root, "request").write_bytes(pickle.dumps(request))
+        inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
         with open(f"{self._root}/log", "wb") as log:
             self._process = subprocess.Popen(
                 python_command("torchext.inductor.virtual.worker:main", self._root),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env={**os.environ, **_ENVIRONMENT, **env},
+                env={**inherited, **_ENVIRONMENT, **env},
                 pass_fds=[self._control, *(seat.pipe for seat in self._seats)],
                 start_new_session=True,
             )
@@ -119,7 +127,7 @@ class _Run:
             deadline = self._deadlines.get(first, time.monotonic() + self._timeout)
             ready = wait([r for r in self._readers if not r.closed], max(deadline - time.monotonic(), 0))
             if time.monotonic() >= deadline and (control if first is None else pipes[first]) not in ready:
-                raise self._hang(first)
+                self._extend_or_fail(first)
             for index, pipe in enumerate(pipes):
                 if pipe in ready:
                     self._read_worker(index, on_message)
@@ -146,6 +154,7 @@ class _Run:
         elif kind == "message" and on_message:
             on_message(self._seats[index].profile, value)
         self._deadlines[index] = time.monotonic() + self._timeout
+        self._silences[index] = 0
 
     def _read_control(self, control: Connection, on_message: OnMessage | None) -> None:
         try:
@@ -164,11 +173,17 @@ class _Run:
             hint = "out of memory? -j 1 runs one worker at a time" if status == -signal.SIGKILL else None
             raise self._failure(index, describe_exit(status), hint)
 
-    def _hang(self, index: int | None) -> BuildError:
+    def _extend_or_fail(self, index: int | None) -> None:
+        """Inductor is silent for as long as one graph takes, so a worker that computes gets more time."""
+        pid = self._process.pid if index is None else self._pids[index]
+        self._silences[index] += 1
+        if self._silences[index] < _SILENCES_WHILE_BUSY and _is_running(pid):
+            self._deadlines[index] = time.monotonic() + self._timeout
+            return
         with contextlib.suppress(ProcessLookupError):
-            os.kill(self._process.pid if index is None else self._pids[index], signal.SIGUSR1)
-            time.sleep(0.5)  # for faulthandler to write the stack
-        return self._failure(index, f"hung (no progress for {self._timeout:g} s)")
+            os.kill(pid, signal.SIGUSR1)
+            time.sleep(1)  # for faulthandler to write the stack
+        raise self._failure(index, f"hung (no progress for {self._silences[index] * self._timeout:g} s)")
 
     def _failure(self, index: int | None, what: str, hint: str | None = None) -> BuildError:
         seats = self._seats if index is None else [self._seats[index]]
@@ -176,6 +191,12 @@ class _Run:
         names = ", ".join(seat.profile.name for seat in seats)
         text = log.read_text(errors="replace") if log.exists() else ""
         return BuildError(f"the virtual {names} {what} on {self._label}", evidence=_excerpt(text), hint=hint)
+
+
+def _is_running(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "R"
+    return False
 
 
 def _excerpt(log: str) -> list[str]:

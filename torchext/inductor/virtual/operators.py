@@ -5,6 +5,7 @@ Inductor makes while it folds constants.
 """
 
 import functools
+import itertools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,11 @@ from torchext.targets import Profile
 
 # These have one kernel for all devices, which calls the device's code without the dispatcher.
 _DEVICE_COMPOSITES = ("aten::copy_", "aten::convolution", "aten::convolution_backward")
+
+# These would call into MIOpen in the same way. Dynamo does not trace them, so any decomposition serves.
+_RECURRENT = [
+    f"{cell}.{form}" for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")
+]
 
 _libraries: dict[str, Any] = {}
 _replaced: set[str] = set()
@@ -73,6 +79,9 @@ def _on_device(original: Callable[..., Any]) -> Callable[..., Any]:
 def install(patches: Patches) -> None:
     patches.on_undo(_remove_kernels)
     replace_kernels()
+    for name, key in itertools.product(_RECURRENT, ("CUDA", "AutogradCUDA")):
+        decompose = torch._library.utils.lookup_op(f"aten::{name}").decompose
+        _library("aten").impl(name, torch.compiler.disable(decompose), key)
     _library("_").fallback(_untraced(), "CUDA")
     patches.set(torch.UntypedStorage, "__new__", staticmethod(_on_device(torch.UntypedStorage.__new__)))
     patches.set(torch._C._dynamo.guards, "_empty_strided_cuda", memory.allocate)

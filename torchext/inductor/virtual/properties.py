@@ -7,6 +7,17 @@ from torchext.targets import Profile
 
 DEVICE_COUNT = 8  # what torch's stand-in device guard offers
 
+# A profile holds none of these, and Inductor's code depends on none, but a model may choose a path by them.
+# Nominal figures of each target's commonest GPU: memory in GiB, L2 in MiB, both clocks in MHz, bus in bits.
+_NOMINAL = {
+    "gfx908": (32, 8, 1502, 1200, 4096),
+    "gfx90a": (64, 8, 1700, 1600, 4096),
+    "gfx942": (192, 4, 2100, 1300, 8192),
+    "gfx950": (288, 4, 2400, 2000, 8192),
+    "gfx1100": (24, 6, 2500, 1250, 384),
+    "gfx1201": (16, 8, 2970, 1258, 256),
+}
+
 _was_read = False
 
 
@@ -23,12 +34,11 @@ class DeviceProperties:
     max_threads_per_block: int
     shared_memory_per_block: int
     shared_memory_per_multiprocessor: int
-    # A profile does not hold the rest: they feed estimates of run time, and no generated code.
-    total_memory: int = 64 << 30
-    L2_cache_size: int = 4 << 20
-    clock_rate: int = 1_700_000
-    memory_clock_rate: int = 1_600_000
-    memory_bus_width: int = 4096
+    total_memory: int
+    L2_cache_size: int
+    clock_rate: int
+    memory_clock_rate: int
+    memory_bus_width: int
     is_integrated: int = 0
     is_multi_gpu_board: int = 0
     uuid: str = "virtual"
@@ -37,6 +47,7 @@ class DeviceProperties:
     def of(cls, profile: Profile) -> "DeviceProperties":
         family = "Instinct" if profile.target.startswith("gfx9") else "Radeon"
         features = ":sramecc+:xnack-" if family == "Instinct" else ""
+        memory, l2, clock, memory_clock, bus = _NOMINAL.get(profile.target, _NOMINAL["gfx90a"])
         return cls(
             name=f"AMD {family} {profile.name.upper()}",
             gcnArchName=profile.target + features,
@@ -49,6 +60,11 @@ class DeviceProperties:
             max_threads_per_block=profile.threads_per_block,
             shared_memory_per_block=profile.lds,
             shared_memory_per_multiprocessor=profile.lds,
+            total_memory=memory << 30,
+            L2_cache_size=l2 << 20,
+            clock_rate=clock * 1000,
+            memory_clock_rate=memory_clock * 1000,
+            memory_bus_width=bus,
         )
 
 
@@ -56,6 +72,10 @@ def current_profile() -> Profile:
     global _was_read
     _was_read = True
     return Worker.current.profile
+
+
+def current_properties() -> DeviceProperties:
+    return DeviceProperties.of(current_profile())
 
 
 def was_read() -> bool:

@@ -21,6 +21,7 @@ from torchext.inductor.virtual.failures import describe, explained_cause
 from torchext.inductor.virtual.job import Request, Seat, Worker
 
 _PR_SET_PDEATHSIG = 1
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000  # a compiler keeps most of what it makes
 
 
 def main() -> NoReturn:
@@ -68,6 +69,7 @@ def _prepare(request: Request, root: str) -> tuple[Seat, ...]:
     for module in request.preload:
         importlib.import_module(module)
     gc.freeze()  # keeps the collector from copying every page into each fork
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     gc.enable()
     return request.seats[:1] if gpu.profile_was_read() else request.seats
 
