@@ -1,9 +1,10 @@
 import os
+import threading
 import time
 
 import pytest
 
-from support.stores import cli, in_processes, key, snapshot
+from support.stores import TIMEOUT, cli, in_processes, key, snapshot
 from torchext.store import Cache, pruning
 
 DAY = 86400
@@ -47,6 +48,7 @@ def test_a_recipe_stays_as_long_as_its_kernel(cache):
 
 
 def test_writers_keep_a_saved_limit_but_spare_what_running_jobs_use(cache, capsys):
+    cache.seconds_for_pruning = TIMEOUT
     for name in range(8):
         put(cache, name, 3)
     assert cli(capsys, "cache", "prune", "--max-size", "8K", "--save")[1]["removed"]["entries"] == 0
@@ -54,6 +56,16 @@ def test_writers_keep_a_saved_limit_but_spare_what_running_jobs_use(cache, capsy
         cache.put("kernels", key(name), bytes(ENTRY - 40))
     assert held(cache, range(20)) == list(range(8, 20))
     assert cli(capsys, "cache", "stats")[1]["limit"] == 8192
+
+
+def test_a_writer_does_not_wait_for_a_slow_prune(cache, monkeypatch):
+    written, pruned = threading.Event(), threading.Event()
+    monkeypatch.setattr(pruning, "prune", lambda *args, **options: written.wait(TIMEOUT) and pruned.set())
+    pruning.set_limit(cache.main, 1)
+    cache.seconds_for_pruning = 0.01
+    cache.put("kernels", key("a"), b"code")
+    written.set()
+    assert pruned.wait(1 + TIMEOUT / 10)
 
 
 def test_commands_touch_only_what_is_ours(cache, capsys, tmp_path):

@@ -9,6 +9,7 @@ import itertools
 import logging
 import os
 import stat
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -31,6 +32,7 @@ class Cache:
 
     patience = locks.Patience()
     update_patience = locks.Patience(silent=2.0, total=5.0)
+    seconds_for_pruning = 2.0
 
     def __init__(self, path: str | os.PathLike[str], read_only: bool = False) -> None:
         self.path = Path(os.path.expanduser(path)).absolute()
@@ -129,13 +131,19 @@ class Cache:
             yield self._overflow
 
     def note_written(self, directory: Directory, size: int) -> None:
-        """Keep the directory near its size limit."""
+        """Keep the directory near its size limit. A prune that takes long goes on behind the job."""
         limit = pruning.limit(self.main)
-        if pruning.is_due(limit, size):
+
+        def prune() -> None:
             with self.try_lock("prune") as chosen:
-                if chosen:
-                    # Running jobs and builds may still need what they used lately.
+                if chosen:  # running jobs and builds may still need what they used lately
                     pruning.prune(directory, limit, spare=2 * USE_RESOLUTION)
+
+        if pruning.is_due(limit, size):
+            pruner = threading.Thread(target=prune, name="torchext-prune", daemon=True)
+            with contextlib.suppress(RuntimeError):  # out of threads, or the interpreter is exiting
+                pruner.start()
+                pruner.join(self.seconds_for_pruning)
 
     def _overflow_is_ours(self) -> bool:
         # Anyone can create this name, and what it holds gets run.
