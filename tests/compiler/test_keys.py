@@ -4,10 +4,12 @@ import types
 
 import pytest
 import triton
+import triton.language as tl
 from triton import knobs
 
 from support.kernels import load, source
 from torchext.compiler import identity
+from torchext.compiler.fingerprint import Fingerprint
 from torchext.compiler.options import backend_of
 from torchext.compiler.request import Request, Unservable
 from torchext.targets import TARGETS
@@ -81,7 +83,7 @@ def test_where_the_source_lies_and_what_it_ignores_are_not(tmp_path):
 def test_a_value_changed_at_run_time_changes_the_key(tmp_path):
     module = load(tmp_path, KERNEL)
     before = key(source(module.kernel))
-    module.cfg.SCALE = triton.language.constexpr(3.0)
+    module.cfg.SCALE = tl.constexpr(3.0)
     assert key(source(module.kernel)) != before
 
 
@@ -89,7 +91,20 @@ def test_constants_are_told_apart_by_content_and_type(tmp_path):
     module = load(tmp_path, KERNEL + "@triton.jit\ndef takes(x, C: tl.constexpr):\n    pass\n")
     other = load(tmp_path / "other", KERNEL.replace("+ BIAS", "- BIAS"))
     values = [0, 0.0, -0.0, False, "0", None, (0,), module.callee, other.callee, types.SimpleNamespace]
+    values += [
+        tl.PropagateNan.ALL,
+        tl.PropagateNan.NONE,
+        *(tl.pointer_type(tl.int8, const=c) for c in (0, 1)),
+    ]
+    assert not any(request(source(module.takes, C=value)).opaque for value in values)
     assert len({key(source(module.takes, C=value)) for value in values}) == len(values)
+
+
+def test_every_helper_of_inductors_can_be_described():
+    from torch._inductor.runtime import triton_helpers
+
+    helpers = [value for value in vars(triton_helpers).values() if isinstance(value, triton.JITFunction)]
+    assert len({Fingerprint().describe(helper) for helper in helpers}) == len(set(map(id, helpers))) > 30
 
 
 def test_a_kernel_that_asks_the_machine_is_keyed_by_what_it_was_told(tmp_path, monkeypatch):

@@ -4,7 +4,6 @@ Triton's own hash misses values reached through a module (`cfg.SCALE`) and holds
 """
 
 import ast
-import enum
 import functools
 import hashlib
 import inspect
@@ -21,7 +20,7 @@ from triton.runtime import driver
 from triton.runtime.jit import JITCallable
 
 _ABSENT = object()
-_SCALARS = (type(None), bool, int, float, complex, str, bytes, range, types.EllipsisType)
+_SCALARS = {type(None), bool, int, float, complex, str, bytes, range, types.EllipsisType}
 # Calling into these gives the same answer on every machine. Triton's part is in the key as its build.
 _PURE_PACKAGES = {
     *("builtins", "collections", "copy", "dataclasses", "enum", "functools", "itertools"),
@@ -30,6 +29,8 @@ _PURE_PACKAGES = {
 _IMPURE_BUILTINS = {"open", "eval", "exec", "globals", "__import__"}
 _MAX_VALUES = 20_000
 _HEAP_TYPE = 1 << 9
+# `tl.load` and its like are most of what a kernel names. Each is kept here, so that its id stays its own.
+_library_values: dict[int, tuple[Any, str]] = {}
 
 
 class Opaque(Exception):
@@ -38,7 +39,7 @@ class Opaque(Exception):
 
 @dataclass(frozen=True)
 class _References:
-    chains: tuple[tuple[str, ...], ...]  # `a.b.c` for each name that is not a parameter
+    chains: tuple[tuple[str, tuple[str, ...]], ...]  # `a.b.c` for each name that is not a parameter
     assigned: frozenset[str]
     imports: bool
 
@@ -57,7 +58,7 @@ def _references(source: str) -> _References:
         arguments.kwarg,
     ]
     parameters = {argument.arg for argument in named if argument}
-    chains: set[tuple[str, ...]] = set()
+    chains: set[tuple[str, tuple[str, ...]]] = set()
     assigned, imports = set(), False
     pending: list[ast.AST] = list(function.body)
     # Triton evaluates a callee's defaults in its module, where no parameter hides a global.
@@ -74,9 +75,9 @@ def _references(source: str) -> _References:
                 nodes.extend(ast.iter_child_nodes(node))  # type: ignore[arg-type]
             elif not isinstance(node.ctx, ast.Load):
                 assigned.add(node.id)
-                chains.add((node.id,))  # `X += 1` reads a global X
+                chains.add((node.id, ()))  # `X += 1` reads a global X
             elif node.id not in hidden:
-                chains.add((node.id, *reversed(attributes)))
+                chains.add((node.id, tuple(reversed(attributes))))
     return _References(tuple(sorted(chains)), frozenset(assigned), imports)
 
 
@@ -90,6 +91,20 @@ def _is_library_class(kind: type) -> bool:
     return _is_pure_package(kind.__module__) and not made_by_exec
 
 
+def _library_name(value: Any) -> str | None:
+    """The name of a function or type that belongs to Triton or Python, and so needs no closer look."""
+    if type(value) is tl.dtype:
+        return str(value)
+    if isinstance(value, JITCallable) and hasattr(value, "fn") and _is_pure_package(value.__module__):
+        return f"{value.__module__}.{value.__name__}:{_digest(value.src)}"
+    if isinstance(value, types.FunctionType | types.BuiltinFunctionType):
+        inner = inspect.unwrap(value)
+        home = inner.__globals__.get("__name__") if hasattr(inner, "__globals__") else inner.__module__
+        if _is_pure_package(home) and _is_pure_package(value.__module__):
+            return f"{home}.{value.__qualname__}"
+    return None
+
+
 class Fingerprint:
     """Describes values as text that is equal, in any process, exactly when they compile alike."""
 
@@ -98,11 +113,16 @@ class Fingerprint:
         self._budget = _MAX_VALUES
 
     def describe(self, value: Any) -> str:
+        if known := _library_values.get(id(value)):
+            return known[1]
         self._budget -= 1
         if self._budget < 0:
             raise Opaque("too many values to list")
         if type(value) in _SCALARS:
             return repr(value)
+        if name := _library_name(value):
+            _library_values[id(value)] = (value, name)
+            return name
         if isinstance(value, tl.constexpr):
             return self.describe(value.value)
         if id(value) not in self._seen:
@@ -116,10 +136,10 @@ class Fingerprint:
             return self._jit_function(value)
         if value is driver or value is os.environ:
             raise Opaque("Triton's driver" if value is driver else "the environment")
-        if isinstance(value, tl.dtype) or (kind.__module__, kind.__name__) == ("torch", "dtype"):
+        if (kind.__module__, kind.__name__) == ("torch", "dtype"):
             return str(value)
-        if isinstance(value, enum.Enum):
-            return f"{kind.__name__}.{value.name}={self.describe(getattr(value, 'value', None))}"
+        if hasattr(kind, "__members__"):  # an enum, Python's or one bound from C++ as tl.PropagateNan is
+            return f"{kind.__name__}.{value.name}={self.describe(value.value)}"
         if isinstance(value, tuple | list | tl.tuple):
             return f"{self._class(kind)}({', '.join(map(self.describe, value))})"
         if isinstance(value, set | frozenset):
@@ -138,8 +158,6 @@ class Fingerprint:
             return self.describe((value.__self__, value.__func__))
         if isinstance(value, staticmethod | classmethod | property):
             return self.describe(value.fget if isinstance(value, property) else value.__func__)
-        if isinstance(value, types.BuiltinFunctionType) and _is_pure_package(value.__module__):
-            return f"{value.__module__}.{value.__name__}"
         # Only instances of plain Python classes keep all of their state in __dict__.
         is_plain = id(kind.__new__) == id(object.__new__) and not hasattr(kind, "__slots__")
         if is_plain and hasattr(value, "__dict__"):
@@ -164,21 +182,18 @@ class Fingerprint:
     def _jit_function(self, function: Any) -> str:
         if not hasattr(function, "fn"):  # a constexpr method, bound to its instance
             return self.describe((function.__self__, function.__func__))
-        if _is_pure_package(function.__module__):
-            return f"{function.__module__}.{function.__name__}:{_digest(function.src)}"
         traits = f"{type(function).__name__} noinline={bool(getattr(function, 'noinline', False))}"
         is_constexpr_function = not hasattr(function, "params")
         return self._function(function.fn, function.src, traits, as_python=is_constexpr_function)
 
     def _python_function(self, function: types.FunctionType) -> str:
-        home = function.__globals__.get("__name__")
-        if _is_pure_package(home):  # Triton's decorators may wrap a user's function
-            wrapped = getattr(function, "__wrapped__", None)
-            return f"{home}.{function.__qualname__}" + (f"({self.describe(wrapped)})" if wrapped else "")
+        if _is_pure_package(function.__globals__.get("__name__")):  # a library's wrapper of a user's code
+            captured = [cell.cell_contents for cell in function.__closure__ or ()]
+            return f"{function.__code__.co_name}{self.describe(captured)}"
         return self._function(function, _source_of(function.__code__), "python", as_python=True)
 
     def _function(self, function: Any, source: str, traits: str, *, as_python: bool) -> str:
-        defaults = self.describe((function.__defaults__, function.__kwdefaults__))
+        defaults = self.describe(function.__defaults__) + self.describe(function.__kwdefaults__)
         reads = [f"{name}={self.describe(value)}" for name, value in _reads(function, source, as_python)]
         return f"{function.__name__}:{_digest(source, traits, defaults, *reads)}"
 
@@ -210,8 +225,9 @@ def _reads(function: Any, source: str, as_python: bool) -> Iterator[tuple[str, A
     if references.imports:
         raise Opaque(f"what {function.__name__} imports")
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    for first, *attributes in references.chains:
-        value = cells[first].cell_contents if first in cells else function.__globals__.get(first, _ABSENT)
+    scope = function.__globals__
+    for first, attributes in references.chains:
+        value = cells[first].cell_contents if first in cells else scope.get(first, _ABSENT)
         if value is _ABSENT:
             if as_python and first in _IMPURE_BUILTINS:
                 raise Opaque(f"{first}()")
@@ -223,17 +239,16 @@ def _reads(function: Any, source: str, as_python: bool) -> Iterator[tuple[str, A
         yield _follow(first, value, attributes)
 
 
-def _follow(name: str, value: Any, attributes: list[str]) -> tuple[str, Any]:
+def _follow(name: str, value: Any, attributes: tuple[str, ...]) -> tuple[str, Any]:
     """The value at the end of `a.b.c`. A method can read all of its object, so the chain stops before one."""
     for attribute in attributes:
-        if value is driver:
-            break
-        owner = value.value if isinstance(value, tl.constexpr) else value
-        inner = getattr(owner, attribute, _ABSENT)
-        if isinstance(owner, types.ModuleType):
-            inner = None if inner is _ABSENT else inner
-        elif inner is _ABSENT or (callable(inner) and not isinstance(inner, tl.constexpr)):
-            break
+        if isinstance(value, types.ModuleType):
+            inner = getattr(value, attribute, None)
+        else:
+            owner = value.value if isinstance(value, tl.constexpr) else value
+            inner = _ABSENT if owner is driver else getattr(owner, attribute, _ABSENT)
+            if inner is _ABSENT or (callable(inner) and not isinstance(inner, tl.constexpr)):
+                break
         name, value = f"{name}.{attribute}", inner
     return name, value
 

@@ -10,6 +10,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 
@@ -18,6 +19,7 @@ from torchext.compiler.identity import file_digest
 from torchext.targets import TARGETS
 
 LIBRARIES = "extern_libs"
+_parsed: dict[tuple[Any, ...], tuple[Any, Any]] = {}
 
 
 def gpu_target(target: str) -> Any:
@@ -35,6 +37,17 @@ def backend_of(target: str) -> Any:
 def _defaults(target: str) -> dict[str, Any]:
     resolved = backend_of(target).parse_options({"enable_fp_fusion": True})
     return {name: getattr(resolved, name) for name in resolved.__dataclass_fields__}
+
+
+def parse_options(given: Mapping[str, Any], target: str, variables: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Triton's options object and its portable form. A program uses few sets of options, each many times."""
+    topic = (target, repr(given), knobs.language.default_fp_fusion, *variables.values())
+    if (parsed := _parsed.get(topic)) is None:
+        resolved = backend_of(target).parse_options(dict(given))
+        parsed = resolved, portable_options(resolved, target)
+        if LIBRARIES not in parsed[1]:  # a library's file may change
+            _parsed[topic] = parsed
+    return parsed
 
 
 def user_libraries(resolved: Any, target: str) -> dict[str, str]:

@@ -11,7 +11,7 @@ from triton.compiler import ASTSource
 
 from torchext.compiler.fingerprint import Fingerprint, Opaque
 from torchext.compiler.identity import triton_build
-from torchext.compiler.options import backend_of, portable_options, user_libraries
+from torchext.compiler.options import backend_of, parse_options, user_libraries
 from torchext.compiler.recipe import Identity
 from torchext.compiler.trace import Trace, trace_front_end
 from torchext.compiler.variables import read_variables
@@ -31,9 +31,12 @@ class Request:
             raise Unservable("it is compiled from an IR file, not from Python")
         self.src = src
         self.target = target
-        self.options = backend_of(target).parse_options({**(options or {}), **src.parse_options()})
         self._variables, debugging = read_variables()
-        if reason := (f"{debugging} is set" if debugging else self._needs_stock_pipeline()):
+        if debugging:
+            raise Unservable(f"{debugging} is set")
+        given = {**(options or {}), **src.parse_options()}
+        self.options, self._portable = parse_options(given, target, self._variables)
+        if reason := self._needs_stock_pipeline():
             raise Unservable(reason)
         self.opaque = ""  # what the kernel reads that only its front end can tell
         self.identity = self._identify()
@@ -50,16 +53,15 @@ class Request:
     @property
     def signature(self) -> tuple[tuple[str, str], ...]:
         """The run-time arguments, with tuples flattened. Each type ends with what the code assumes of it."""
+        constants = self.src.constants
         return tuple(
-            (
-                name,
-                kind
-                + "".join(ASSUMPTIONS.get(tuple(each), "") for each in sorted(self.src.attrs.get(path, ()))),
-            )
+            (name, kind + self._assumptions(path))
             for path, name, kind in self._leaves()
-            if kind != "constexpr"
-            and not any(path[:end] in self.src.constants for end in range(len(path) + 1))
+            if kind != "constexpr" and not any(path[: end + 1] in constants for end in range(len(path)))
         )
+
+    def _assumptions(self, path: tuple[int, ...]) -> str:
+        return "".join(ASSUMPTIONS.get(tuple(each), "") for each in sorted(self.src.attrs.get(path, ())))
 
     def _needs_stock_pipeline(self) -> str | None:
         if knobs.runtime.add_stages_inspection_hook is not None:
@@ -80,12 +82,10 @@ class Request:
         except Opaque as opaque:
             self.opaque = str(opaque)
             outcome = self.trace.text or repr(self.trace.rejection)
-            source, specialisation = (
-                f"output:{hashlib.sha256(outcome.encode()).hexdigest()}",
-                dict(self.signature),
-            )
-        options = portable_options(self.options, self.target)
-        return Identity(self._symbol(), triton_build(), source, specialisation, self._variables, options)
+            source = f"output:{hashlib.sha256(outcome.encode()).hexdigest()}"
+            specialisation = dict(self.signature)
+        name = self._symbol()
+        return Identity(name, triton_build(), source, specialisation, self._variables, self._portable)
 
     def _symbol(self) -> str:
         function = self.src.fn
@@ -93,20 +93,19 @@ class Request:
         return str(function.repr(_Specialisation(constants, self.src.signature))).rpartition(".")[2]
 
     def _specialisation(self, fingerprint: Fingerprint) -> dict[str, str]:
-        described = {name: kind for _, name, kind in self._leaves()}
-        for name, kind in self.src.signature.items():
-            if isinstance(kind, tuple):
-                described[name] = repr(kind)  # with the field names of a named tuple
+        # A tuple's text has the field names of a named tuple.
+        described = {name: str(kind) for name, kind in self.src.signature.items()}
         for path, value in self.src.constants.items():
             described[self._name(path)] = fingerprint.describe(value)
         for path, attributes in self.src.attrs.items():
+            name = self._name(path)
             for attribute, value in sorted(attributes):
-                name = self._name(path)
                 described[name] = f"{described.get(name, '')} {attribute}={value}"
         return described
 
     def _name(self, path: tuple[int, ...]) -> str:
-        return ".".join([self.src.fn.arg_names[path[0]], *map(str, path[1:])])
+        name: str = self.src.fn.arg_names[path[0]]
+        return ".".join([name, *map(str, path[1:])]) if path[1:] else name
 
     def _leaves(self) -> Iterator[tuple[tuple[int, ...], str, str]]:
         def walk(path: tuple[int, ...], name: str, kind: Any) -> Iterator[tuple[tuple[int, ...], str, str]]:

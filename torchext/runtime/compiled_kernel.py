@@ -8,6 +8,7 @@ from collections import namedtuple
 from typing import Any
 
 import triton
+from triton import knobs
 from triton.compiler.compiler import AsmDict, CompiledKernel
 from triton.runtime.cache import get_cache_manager
 
@@ -25,6 +26,7 @@ from torchext.store import Store
 _FILLED = {"metadata", "packed_metadata", "src", "hash", "name", "asm", "metadata_group", "kernel"}
 _STAGES = ("source", "ttir", "glir", "ttgir", "llir", "amdgcn")
 _LONGEST_FILE_NAME = 150
+_files: dict[tuple[str, str, str], str] = {}
 
 
 class Stages(AsmDict):  # type: ignore[misc]
@@ -103,6 +105,8 @@ def _metadata_class(fields: tuple[str, ...]) -> Any:
 
 def _as_file(directory: str, name: str, code: bytes) -> dict[str, str]:
     """Inductor's static launcher loads from this file, and Triton never checks it. So each hit does."""
+    if (path := _files.get(place := (knobs.cache.dir, directory, name))) and _holds(path, code):
+        return {name: path}
     try:
         manager = get_cache_manager(directory)
         path = manager.get_file(name)
@@ -112,6 +116,7 @@ def _as_file(directory: str, name: str, code: bytes) -> dict[str, str]:
         cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else repr(error)
         warn_once(f"Triton's cache cannot be written ({cause}), so Inductor may use its slower launcher")
         return {}
+    _files[place] = path
     return {name: path}
 
 

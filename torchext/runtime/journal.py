@@ -53,6 +53,13 @@ class _ThisProcess:
         self.lineage = f"{os.environ.get(_LINEAGE, '')[-180:]}{self.token}"
         self.events: list[Event] = []
         self.said: set[str] = set()
+        self._files: dict[str, int] = {}
+
+    def file_in(self, directory: str) -> int:
+        if directory not in self._files:
+            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+            self._files[directory] = os.open(f"{directory}/{self.lineage}.events", flags, 0o644)
+        return self._files[directory]
 
 
 _process = _ThisProcess()
@@ -86,13 +93,7 @@ def write(*event: str) -> None:
     _process.events.append(event)
     if directory := os.environ.get(_DIRECTORY):
         with suppress(OSError):
-            file = os.open(
-                f"{directory}/{_process.lineage}.events", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644
-            )
-            try:
-                os.write(file, json.dumps(event).encode() + b"\n")
-            finally:
-                os.close(file)
+            os.write(_process.file_in(directory), json.dumps(event).encode() + b"\n")
 
 
 def own_events() -> Iterator[Event]:
