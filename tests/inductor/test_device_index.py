@@ -36,8 +36,8 @@ def wrappers_on_two_devices():
 
 
 def without_names(code):
-    """Comments and the names of variables hold the index too, and mean nothing."""
-    return re.sub(r"(?<=stream)\d\b|#.*", "", code)
+    """Comments and the names of variables and files depend on the index too, and mean nothing."""
+    return re.sub(r"(?<=stream)\d\b|#.*|filename=.*", "", code)
 
 
 def test_code_for_device_0_becomes_inductors_own_code_for_device_7():
@@ -57,7 +57,7 @@ def test_only_the_graphs_own_index_is_taken_out():
     "line",
     [
         "s = torch.cuda.Stream(device=0)",
-        "state = torch.cuda.default_generators[0]",
+        "state = torch.cuda.get_rng_state(device=0)",
         "AOTICudaGuard device_guard(0);",
         "with torch.cuda._DeviceGuard(1):",
         "Properties(kind='hip', index=0, units=4)",

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from support.inductor_cpu import shared_inductor_cache  # noqa: F401
 from torchext import StrictMiss, UnsupportedError, stats
-from torchext.inductor.graphs import GraphCache, cache, compile_graph, entry, key
+from torchext.inductor.graphs import GraphCache, compile_graph, entry, key
 from torchext.store import Store
 from torchext.targets import PROFILES, Builds
 
@@ -246,6 +246,20 @@ def test_wrong_stride_assumption_is_caught_before_anything_is_mutated(graphs, mo
     assert serve(graphs, step, counter, x)[1] == {}
 
 
+def test_graph_for_separate_inputs_is_not_served_to_overlapping_ones(graphs):
+    def step(counter, x):
+        counter.add_(1)
+        return x @ x
+
+    memory = torch.zeros(16, 8)
+    serve(graphs, step, torch.zeros(8, 8), torch.zeros(8, 8))
+    assert serve(graphs, step, memory[:8], memory[8:])[1] == {}
+    memory.zero_()
+    result, misses = serve(graphs, step, memory[:8], memory[:8])
+    assert "inputs that overlap" in misses["other option"]
+    assert result.eq(8).all()
+
+
 def test_other_choice_of_attention_kernel_is_a_miss(graphs, monkeypatch):
     def attend(x):
         return F.scaled_dot_product_attention(x, x, x)
@@ -296,6 +310,43 @@ def test_graph_that_torch_cannot_cache_runs_and_is_reported(graphs):
     assert "opaque" in graphs.refused[0]
 
 
+def test_node_leaves_a_graph_that_cannot_be_stored_to_inductors_own_cache(graphs, monkeypatch):
+    monkeypatch.setattr(GraphCache, "profiles", lambda *_: [MI300X])
+    counters, x = torch._dynamo.utils.counters["inductor"], torch.ones(3, 3, requires_grad=True)
+
+    def looked_up():
+        return counters["fxgraph_cache_hit"] + counters["fxgraph_cache_miss"]
+
+    before = looked_up()
+    result, _ = serve(GraphCache(graphs.store), lambda x: opaque(x), x)
+    assert looked_up() == before + 1
+    result.backward(torch.ones(3, 3))
+    assert looked_up() == before + 2
+    assert not torch._functorch.config.force_non_lazy_backward_lowering
+
+
+def scaling(factor, inner=torch.mm):
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x @ x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return torch.addmm(gradient, inner(gradient, gradient), gradient, beta=factor, alpha=0)
+
+    return lambda x: Scaled.apply(x)
+
+
+def test_custom_autograd_function_is_stored_with_its_backward_in_the_key(graphs):
+    x = torch.ones(4, 4, requires_grad=True)
+    for factor, expected in [(2, ["never seen"]), (2, []), (3, ["other model"])]:
+        result, misses = serve(graphs, scaling(factor), x)
+        assert list(misses) == expected
+        assert torch.autograd.grad(result, x, torch.ones(4, 4))[0].eq(factor).all()
+    assert "opaque" in serve(graphs, scaling(2, lambda a, _: opaque(a)), x)[1]["cannot be stored"]
+
+
 def test_backward_that_does_not_compile_costs_a_forward_nothing(graphs, monkeypatch):
     compile_fx = torch._inductor.compile_fx
     stock = compile_fx.fx_codegen_and_compile
@@ -313,7 +364,7 @@ def test_backward_that_does_not_compile_costs_a_forward_nothing(graphs, monkeypa
 @torch.no_grad()
 def test_missing_hook_point_is_one_warning_on_a_node_and_an_error_elsewhere(graphs, monkeypatch, caplog):
     monkeypatch.delattr(pad_mm, "_should_pad")
-    monkeypatch.setattr(cache.GraphCache, "profiles", lambda *_: [MI300X])
+    monkeypatch.setattr(GraphCache, "profiles", lambda *_: [MI300X])
     model, x = Net(), torch.randn(4, 8)
 
     def run(graphs):

@@ -1,4 +1,5 @@
 import json
+import shutil
 import textwrap
 from dataclasses import replace
 
@@ -39,8 +40,8 @@ def verify(capsys):
     return run
 
 
-def test_pack_starts_its_model_on_each_of_its_gpus(built, verify):
-    pack, models = built
+def test_pack_starts_its_model_on_each_of_its_gpus_after_both_have_moved(built, verify, tmp_path):
+    pack, models = shutil.copy(built[0], tmp_path), shutil.copy(built[1], tmp_path / "renamed.py")
     status, report = verify(pack, f"{models}:small", "--json")
     assert (status, report["ok"], report["gpu"]) == (0, True, "virtual")
     assert report["builds"] == report["manifest"]["builds"]

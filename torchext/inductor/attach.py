@@ -50,15 +50,14 @@ def _serve_pool(patches: Patches) -> None:
     """
     module = private("_inductor.async_compile")
     end_pool = require(module, "shutdown_compile_workers")
-    inherited: dict[str, str] | None = None
+    inherited = None if require(module, "_pool_set") else _settings()
 
     def checking(original: Callable[[], bool]) -> Any:
         def use_process_pool() -> bool:
             nonlocal inherited
             if _is_strict():
                 return False
-            current = {name: value for name, value in os.environ.items() if name.startswith("TORCHEXT_")}
-            if current != inherited:
+            if (current := _settings()) != inherited:
                 inherited = current
                 end_pool()
             return original()
@@ -66,7 +65,11 @@ def _serve_pool(patches: Patches) -> None:
         return staticmethod(use_process_pool)
 
     patches.wrap(module.AsyncCompile, "use_process_pool", checking)
-    patches.on_undo(lambda: inherited is None or end_pool())
+    patches.on_undo(end_pool)
+
+
+def _settings() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith("TORCHEXT_")}
 
 
 def _reveal_cached_kernels(patches: Patches) -> None:

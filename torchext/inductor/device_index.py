@@ -16,6 +16,7 @@ _SPELLINGS = (
     r"\bDeviceProperties\(type='(?:hip|cuda)', index=",
     r"\btorch\.cuda\.(?:_DeviceGuard|set_device)\(",
     r"\bget_raw_stream\(",
+    r"\btorch\.cuda\.default_generators\[",
 )
 # A number given to anything whose name speaks of devices.
 _SUSPECT = re.compile(

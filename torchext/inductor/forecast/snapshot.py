@@ -52,8 +52,10 @@ def take(gm: Any, inputs: Sequence[Any], mode: str | None, options: Mapping[str,
     from_cpu = not survey.gpu_indices(gm, inputs)
     device_type = "cpu" if from_cpu else "cuda"
     placeholders = gm.graph.find_nodes(op="placeholder")
+    # The pieces of a graph that DDP has split come with fake inputs instead of Dynamo's notes.
+    values = [node.meta.get("example_value", value) for node, value in zip(placeholders, inputs, strict=True)]
     state = {
-        "inputs": [_describe(node.meta["example_value"], from_cpu) for node in placeholders],
+        "inputs": [_describe(value, from_cpu) for value in values],
         "static": [
             bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")) for node in placeholders
         ],

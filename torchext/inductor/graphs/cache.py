@@ -33,7 +33,8 @@ class GraphCache:
         """The profiles of the GPUs that a graph uses. One that uses none is filed under the current GPU."""
         if self.profile is not None:
             return [self.profile]
-        return [device_profile(index) for index in indices or [torch.cuda.current_device()]]
+        profiles = [device_profile(index) for index in indices or [torch.cuda.current_device()]]
+        return profiles if len(set(profiles)) > 1 else profiles[:1]
 
     def find(self, kind: str, key: GraphKey, index: int | None, holds: Callable[[str], bool]) -> Found | Miss:
         """The first entry that serves device `index` and whose guards `holds`, or why there is none."""

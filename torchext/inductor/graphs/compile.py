@@ -28,6 +28,7 @@ _UNSTORABLE = "cannot be stored"
 _FUNCTORCH = {
     "enable_autograd_cache": True,
     "bundled_autograd_cache": True,  # an entry holds Inductor's output, not its key in another cache
+    "autograd_cache_allow_custom_autograd_functions": True,  # Dynamo puts both their halves in the graph
     "force_non_lazy_backward_lowering": True,
 }
 _INDUCTOR = {
@@ -94,19 +95,23 @@ class _Compilation:
         self._miss: Miss | None = None
         self._counted = self._saved = False
         self._questions = Questions()
+        self._aot_config: Any = None
+        self._stock: dict[str, Any] = {}  # the user's values of the settings that are changed here
+        self._stands_aside = False
         self._until_looked_up = Patches()  # a compile inside this one must meet torch's own cache
 
     def attach(self, stack: ExitStack) -> None:
         module = private("_functorch._aot_autograd.autograd_cache")
         self._torch_cache = require(module, "AOTAutogradCache")
+        self._check_node = require(module, "check_node_safe")
         for helper in ("_filter_backed_symints", "evaluate_guards"):
             require(self._torch_cache, helper)
         require(private("_inductor.compile_fx"), "compile_fx", ["inner_compile", "config_patches"])
         for config, values in (("_functorch.config", _FUNCTORCH), ("_inductor.config", _INDUCTOR)):
             for setting in values:
-                require(private(config), setting)
+                self._stock[setting] = require(private(config), setting)
         with Patches() as patches, Patches() as early:
-            early.wrap(module, "autograd_cache_key", self._keying, ["mod"])
+            early.wrap(module, "autograd_cache_key", self._keying, ["mod", "example_inputs", "config"])
             early.wrap(module, "AOTAutogradCachePickler", self._hashing)
             early.wrap(self._torch_cache, "_lookup", lambda _: staticmethod(self._look_up), ["key", "args"])
             # A hit has no use for the pool of compile processes, which takes seconds of every core to start.
@@ -124,8 +129,9 @@ class _Compilation:
         stack.enter_context(private("_functorch.config").patch(_FUNCTORCH))
 
     def run(self, config: Mapping[str, Any], name: str | None) -> Any:
+        self._stock |= {name: config[name] for name in _INDUCTOR if name in config}
         if torch.compiler.config.force_disable_caches or config.get("force_disable_caches"):
-            self._missed(Miss(_UNSTORABLE, "force_disable_caches is set"))
+            self._stand_aside(Miss(_UNSTORABLE, "force_disable_caches is set"))
         compiled = private("_inductor.compile_fx").compile_fx(
             self._gm,
             self._inputs,
@@ -144,16 +150,20 @@ class _Compilation:
         self._cache.refused.append(f"the graph of {self._name} {_UNSTORABLE}: {why}")
 
     def _keying(self, original: Any) -> Any:
-        def autograd_cache_key(mod: Any, *args: Any, **kwargs: Any) -> Any:
+        def autograd_cache_key(mod: Any, example_inputs: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
+            self._aot_config = config
             try:
                 if torch._dynamo.config.caching_precompile:
                     raise Unstorable("caching_precompile keeps graphs in Dynamo's own cache")
                 gm = getattr(mod, "gm", mod)
                 self._input_names = [_source(node) for node in gm.graph.find_nodes(op="placeholder")]
+                if "autograd_function_apply" in survey.operations(gm):
+                    for node in survey.all_nodes(gm):  # torch looks at the outermost graph only
+                        self._check_node(node)
                 with without_tensor_types(gm):
-                    return original(mod, *args, **kwargs)
+                    return original(mod, example_inputs, config, *args, **kwargs)
             except Exception as error:
-                self._missed(Miss(_UNSTORABLE, _why_uncacheable(error)))
+                self._stand_aside(Miss(_UNSTORABLE, _why_uncacheable(error)))
                 raise
 
         return autograd_cache_key
@@ -197,7 +207,7 @@ class _Compilation:
                 patches.set(private("utils._triton"), "triton_hash_with_backend", triton_build)
                 compiled = load()
         except Exception as error:
-            self._missed(Miss("damaged", f"its entry does not load: {type(error).__name__}: {error}"))
+            self._stand_aside(Miss("damaged", f"its entry does not load: {type(error).__name__}: {error}"))
             raise
         allow_retain_graph(found.result)
         self._cache.recorded.append((self._kind, found.name))
@@ -213,13 +223,29 @@ class _Compilation:
             if self._index is not None:
                 self._async_compile.wakeup()
 
+    def _stand_aside(self, miss: Miss) -> None:
+        """Nothing will be stored, so a node goes on as stock Inductor does: lazy backward, its own cache."""
+        self._missed(miss)
+        if self._cache.profile is not None:
+            return
+        self._stands_aside = True
+        for name in _FUNCTORCH:
+            setattr(private("_functorch.config"), name, self._stock[name])
+        if self._aot_config is not None:
+            lazy = "force_non_lazy_backward_lowering"
+            object.__setattr__(self._aot_config, lazy, self._stock[lazy])
+
     def _inductor(self, *args: Any, **kwargs: Any) -> Any:
         # Not at the look-up: AOTAutograd may still send Dynamo back to make another graph, which can hit.
         if not self._counted:
             self._count_miss()
+        compile_fx_inner = private("_inductor.compile_fx").compile_fx_inner
+        if self._stands_aside:
+            with private("_inductor.config").patch({name: self._stock[name] for name in _INDUCTOR}):
+                return compile_fx_inner(*args, **kwargs)
         self.in_backward = bool(kwargs.get("is_backward"))
         with self._questions.overhear():
-            compiled = private("_inductor.compile_fx").compile_fx_inner(*args, **kwargs)
+            compiled = compile_fx_inner(*args, **kwargs)
         self.in_backward = False
         return compiled
 
@@ -227,7 +253,7 @@ class _Compilation:
         self._counted = True
         if self._miss is None:
             self._until_looked_up.undo()
-            self._miss = Miss(_UNSTORABLE, "torch does not cache it, as with freezing")
+            self._miss = Miss(_UNSTORABLE, "torch did not get as far as looking it up")
         reason, detail = self._miss
         count_miss("graph", self._name, reason, detail)
         if self._cache.strict:
@@ -249,6 +275,10 @@ class _Compilation:
                 self._cache.record(self._kind, self._key, entry, self._questions, self._index)
             except Unstorable as error:
                 self.refuse(str(error))
+            except Exception as error:  # an entry of a kind that a later torch makes
+                if self._cache.profile is not None:
+                    raise
+                warn_once(f"graphs are not stored: {type(error).__name__}: {error}")
             allow_retain_graph(entry)
 
         return staticmethod(save)

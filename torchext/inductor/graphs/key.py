@@ -10,7 +10,7 @@ import pickle
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -109,7 +109,8 @@ def make_key(
     parts |= _overlooked(gm, inputs)
     return GraphKey(
         family=hash_of(survey.operations(gm))[:16],
-        model=digest((gm, aot_config)),
+        # Where Dynamo found each input changes no code, and a wrapper such as FSDP changes it.
+        model=digest((gm, replace(aot_config, aot_autograd_arg_pos_to_source=None))),
         inputs=digest(inputs),
         gpu="; ".join(profile.identity for profile in profiles),
         builds=builds,
@@ -160,6 +161,8 @@ def _overlooked(gm: Any, inputs: Sequence[Any]) -> dict[str, Any]:
         "torch.backends.cuda.mem_efficient_sdp_enabled": cuda.mem_efficient_sdp_enabled(),
         "torch.backends.cuda.math_sdp_enabled": cuda.math_sdp_enabled(),
     }
+    # A graph that writes to an input is compiled for the other inputs that see the write.
+    found["inputs that overlap"] = survey.overlapping(inputs)
     if distributed.is_available() and distributed.is_initialized() and survey.may_depend_on_rank(gm, inputs):
         found["rank"] = f"{distributed.get_rank()} of {distributed.get_world_size()}"
     return found

@@ -69,6 +69,8 @@ def _graph_difference(here: GraphKey, stored: GraphKey) -> Miss | None:
             "other model",
             f"it takes other tensors than the nearest stored graph ({len(ours)}, {len(theirs)})",
         )
+    if here.family != stored.family and not any("_parameters[" in item.name for item in ours):
+        return Miss("other model", "no stored graph calls the same operations")
     for field, reason in (("dtype", "other dtype"), ("shape", "other shape"), ("rest", "other input")):
         for mine, its in zip(ours, theirs, strict=True):
             if (value := getattr(mine, field)) != (was := getattr(its, field)):

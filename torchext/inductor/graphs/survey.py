@@ -34,10 +34,40 @@ def may_depend_on_rank(gm: Any, example_inputs: Sequence[Any]) -> bool:
     )
 
 
+def overlapping(inputs: Sequence[Any]) -> list[list[tuple[int, str]]]:
+    """Each set of inputs whose memory may overlap, as their positions and storage offsets."""
+    spans = []
+    for position, value in enumerate(inputs):
+        if type(value) is torch._subclasses.FakeTensor and value.layout == torch.strided:
+            start = _hint(value.storage_offset())
+            steps = (
+                (_hint(n) - 1) * _hint(step) for n, step in zip(value.shape, value.stride(), strict=True)
+            )
+            span = (start * value.element_size(), (start + sum(steps) + 1) * value.element_size())
+            spans.append((value.untyped_storage()._cdata, *span, position))
+    groups: list[list[tuple[int, str]]] = []
+    reached = (0, 0)
+    for storage, start, end, position in sorted(spans):
+        if (storage, start) >= reached:
+            groups.append([])
+        groups[-1].append((position, str(inputs[position].storage_offset())))
+        reached = max(reached, (storage, end))
+    return sorted(sorted(group) for group in groups if len(group) > 1)
+
+
+def _hint(size: Any) -> int:
+    """A size's value in this call, read without adding a guard. One that data decides counts as 1."""
+    return size if isinstance(size, int) else int(1 if size.node.hint is None else size.node.hint)
+
+
 def operations(gm: Any) -> list[str]:
     """The names of the functions and methods that the graph calls."""
     targets = {node.target for node in all_nodes(gm) if node.op in ("call_function", "call_method")}
-    return sorted({getattr(target, "__name__", None) or type(target).__name__ for target in targets})
+    return sorted({_name(target) for target in targets})
+
+
+def _name(target: Any) -> str:
+    return target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__)
 
 
 def graph_name() -> str:
