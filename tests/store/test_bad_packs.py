@@ -6,7 +6,7 @@ import zipfile
 import zlib
 
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from support.stores import BUILDS, cli, contents, flip, in_processes, key, make_pack
@@ -159,11 +159,14 @@ def test_a_manifest_that_is_no_manifest_is_refused(tmp_path, text):
 
 VALUES = st.recursive(
     st.none() | st.integers() | st.floats() | st.text(max_size=3),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["name", "helpers"]), inner),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["name", "helpers"]), inner, max_size=2)
+    ),
     max_leaves=5,
 )
 
 
+@settings(suppress_health_check=[HealthCheck.too_slow])
 @given(st.sampled_from(sorted(Manifest(Origin(BUILDS)).to_json())), VALUES)
 def test_any_value_in_a_manifest_is_read_or_refused(field, value):
     try:
