@@ -149,6 +149,14 @@ def test_under_auto_a_slice_that_spills_gives_way_to_one_that_does_not(recipe, m
     assert "spills 12 registers, against 0" in built.metadata["note"]
 
 
+@pytest.mark.clang
+def test_under_auto_a_target_that_the_toolchain_does_not_know_is_still_built(recipe, store, broken):
+    refuse = 'case "$*" in *gfx950*) echo "error: invalid target ID" >&2; exit 1;; esac'
+    result = ensure(recipe, ["gfx942", "gfx950"], store, broken("auto", clang=refuse, bundler=refuse))
+    assert [each.producer.split()[0] for each in result.bundle.slices] == ["clang", "triton"]
+    assert Bundle.from_bytes(store.get(KERNELS, recipe.key)) == result.bundle
+
+
 def test_without_clang_the_embedded_pair_is_the_default(monkeypatch, tmp_path):
     monkeypatch.delenv("TORCHEXT_CLANG", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))

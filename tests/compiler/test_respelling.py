@@ -132,6 +132,14 @@ def test_only_literals_of_the_named_type_change(new, old):
     assert respell(new, 22, contract=False) == old
 
 
+@pytest.mark.parametrize(("size", "spelt"), [("2147483646", "i32"), ("4294967296", "i64"), ("%n", "i64")])
+def test_a_buffers_size_is_narrowed_only_where_it_fits(size, spelt):
+    call = (
+        "call ptr addrspace(8) @llvm.amdgcn.make.buffer.rsrc.p8.p1(ptr addrspace(1) %p, i16 0, {} {}, i32 0)"
+    )
+    assert respell(call.format("i64", size), 20, contract=False) == call.format(spelt, size)
+
+
 def test_a_literal_of_the_wrong_width_is_refused():
     with pytest.raises(BuildError, match="does not have 32 bits"):
         respell("fadd float %x, f0x3C00", 22, contract=False)

@@ -6,7 +6,7 @@ from torchext import settings
 from torchext.bundle import Bundle, Slice
 from torchext.compiler.identity import triton_version
 from torchext.compiler.toolchain import Toolchain, find_toolchain, survey
-from torchext.errors import UnsupportedError
+from torchext.errors import BuildError, BundleError, UnsupportedError
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,14 @@ class Codegen:
         return self.name in ("auto", cached.producer.partition(" ")[0])
 
     def fuse(self, bundle: Bundle) -> bytes:
-        return self.toolchain.fuse(bundle) if self.toolchain and bundle.slices else bundle.to_bytes()
+        if self.toolchain and bundle.slices:
+            try:
+                return self.toolchain.fuse(bundle)
+            except (BuildError, BundleError):
+                # A bundler garbles the name of a processor that is newer than itself.
+                if all(map(self.toolchain.knows, bundle.targets)):
+                    raise
+        return bundle.to_bytes()
 
 
 def embedded_producer() -> str:

@@ -24,6 +24,8 @@ _SPELLINGS: tuple[tuple[int, str, str], ...] = (
     # ROCm's clang 22 predates these two.
     (23, r" nocreateundeforpoison\b", ""),
     (23, r", dwarfAddressSpace: \d+", ""),
+    # A buffer's size was 32 bits wide. One that may not fit stays as it is, for clang to refuse.
+    (22, r"(make\.buffer\.rsrc.*, i16[^,]*, )i64( [12]?\d{1,9},|,)", r"\1i32\2"),
     (21, r" captures\(none\)", " nocapture"),
     (21, r" captures\([^()]*\)", ""),
     (21, r"(?:, )?\b(?:errnomem|target_mem\d*): \w+", ""),

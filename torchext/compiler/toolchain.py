@@ -52,6 +52,12 @@ class Toolchain:
         ]
         return run_tool([self.clang, *flags, "-c", "-x", "ir", "-", "-o", "-"], text.encode(), self.producer)
 
+    def knows(self, target: str) -> bool:
+        try:
+            return bool(self.compile(_PROBE, target))
+        except BuildError:
+            return False
+
     def fuse(self, bundle: Bundle) -> bytes:
         entries = bundle.entries()
         with tempfile.TemporaryDirectory(prefix="torchext-") as directory:
@@ -95,7 +101,7 @@ def run_tool(command: Sequence[str], stdin: bytes, label: str, seconds: float = 
 
 
 def excerpt(output: str, lines: int = 6) -> list[str]:
-    return [line[:240] for line in output.splitlines() if line.strip(" ^~|")][:lines]
+    return [*dict.fromkeys(line[:240] for line in output.splitlines() if line.strip(" ^~|"))][:lines]
 
 
 def find_toolchain() -> Toolchain | None:
@@ -108,8 +114,9 @@ def survey() -> Iterator[Candidate]:
 
 
 def find_tool(name: str) -> str | None:
-    """An LLVM tool such as llvm-objdump, from the best toolchain that has it."""
-    return next(filter(None, (_beside(clang, name) for clang in _clangs())), shutil.which(name))
+    """An LLVM tool such as llvm-objdump: ROCm's or the chosen clang's, or else the newest on PATH."""
+    paired = (_beside(clang, name) for clang in _clangs())
+    return next(filter(None, paired), None) or next(iter(_on_path(name)), None)
 
 
 def _clangs() -> list[str]:
@@ -122,17 +129,22 @@ def _clangs() -> list[str]:
         ]
     roots = [*filter(None, map(settings.text, ("ROCM_HOME", "ROCM_PATH"))), "/opt/rocm", *_rocm_wheels()]
     rocm = [os.path.join(root, bin, "clang") for root in roots for bin in ("llvm/bin", "lib/llvm/bin")]
-    on_path = [
-        path
-        for directory in os.get_exec_path()
-        for path in sorted(glob.glob(os.path.join(glob.escape(os.path.abspath(directory)), "clang*")))
-        if re.fullmatch(r"clang(-\d+)?", os.path.basename(path))
-    ]
     distinct: dict[str, str] = {}
-    for path in (*rocm, *sorted(on_path, key=_apparent_version, reverse=True)):
+    for path in (*rocm, *_on_path("clang")):
         if os.access(path, os.X_OK):
             distinct.setdefault(os.path.realpath(path), path)
     return list(distinct.values())
+
+
+def _on_path(name: str) -> list[str]:
+    """With or without a version suffix. The newest comes first, since it is nearest to Triton's LLVM."""
+    found = [
+        path
+        for directory in os.get_exec_path()
+        for path in sorted(glob.glob(os.path.join(glob.escape(os.path.abspath(directory)), f"{name}*")))
+        if re.fullmatch(rf"{name}(-\d+)?", os.path.basename(path))
+    ]
+    return sorted(found, key=_apparent_version, reverse=True)
 
 
 def _rocm_wheels() -> list[str]:
@@ -140,9 +152,10 @@ def _rocm_wheels() -> list[str]:
     return [location for spec in specs if spec for location in spec.submodule_search_locations or ()]
 
 
-def _apparent_version(clang: str) -> int:
-    """The newest clang reads the most of Triton's IR."""
-    return max(map(int, re.findall(r"(?:clang|llvm)-(\d+)", f"{clang} {os.path.realpath(clang)}")), default=0)
+def _apparent_version(tool: str) -> int:
+    return max(
+        map(int, re.findall(r"llvm-(\d+)", os.path.realpath(tool)) + re.findall(r"-(\d+)$", tool)), default=0
+    )
 
 
 def _beside(clang: str, name: str) -> str | None:
