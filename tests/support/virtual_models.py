@@ -121,6 +121,23 @@ def _increment(x: torch.Tensor) -> torch.Tensor:
 _increment.register_fake(torch.empty_like)
 
 
+@torch.library.custom_op("torchext_tests::extension", mutates_args=(), device_types="cuda")
+def _extension(x: torch.Tensor) -> torch.Tensor:
+    raise RuntimeError("no ROCm-capable device is detected")
+
+
+_extension.register_fake(lambda x: x.new_empty(5, 3))
+
+
+def with_extension():
+    def model(x):
+        x = _extension(x)
+        torch._dynamo.graph_break()
+        return x + 1
+
+    return model, torch.randn(4)
+
+
 def user_kernels():
     def model(x):
         y = torch.empty_like(x)

@@ -108,13 +108,19 @@ def values():
     torch.save(ones, saved)
     saved.seek(0)
     loaded = torch.load(saved)
-    known = [ones.tolist(), copy.deepcopy(ones).tolist(), loaded.tolist(), ones[ones > 1].tolist()]
+    known = [
+        ones.tolist(),
+        copy.deepcopy(ones).tolist(),
+        loaded.tolist(),
+        ones[(ones % 2 == 0) | False].tolist(),
+    ]
     notes = list(Worker.current.notes)
     ones[:1].copy_(torch.rand(1, device="cuda"))
     return {
         "known": known,
         "loaded on": str(loaded.device),
         "notes before": notes,
+        "out is an operand": memory.is_known(torch.add(ones, 1, out=ones)),
         "guess": ones.sum().item(),
         "notes after": Worker.current.notes,
     }
@@ -131,6 +137,7 @@ def devices():
     assert min(torch.cuda.mem_get_info()) > torch.cuda.memory_allocated()
     torch.cuda.synchronize()
     torch.manual_seed(0)
+    torch.randn(2, device="cuda", generator=torch.Generator("cuda").manual_seed(1)).copysign(-1)
     properties = torch.cuda.get_device_properties(0)
     return inside, str(pinned.device), properties.gcnArchName, torch.cuda.get_device_capability()
 

@@ -75,6 +75,7 @@ def test_small_tensors_keep_their_values(seen):
 
 def test_reading_unknown_values_gives_zeros_and_a_note_with_the_line(seen):
     assert seen["values"]["guess"] == 0
+    assert not seen["values"]["out is an operand"]
     (note,) = seen["values"]["notes after"]
     assert "virtual_probes.py:" in note
 

@@ -65,7 +65,7 @@ def traced(tmp_path_factory):
         "no_inputs",
         "with_argument",
     ]
-    cases = {name: factory(name) for name in (*names, "no_graph", "mpl")}
+    cases = {name: factory(name) for name in (*names, "no_graph", "mpl", "with_extension")}
     cases |= {
         dynamic: factory("three_sizes", dynamic=dynamic) for dynamic in ("auto", "none", "all", "batch")
     }
@@ -96,7 +96,7 @@ def test_a_dict_is_passed_by_keyword(traced):
 def test_a_model_on_meta_keeps_its_ties_and_its_optimizer(traced):
     forward, *step = traced["meta"]["graphs"]
     assert (forward["parameters"], forward["devices"]) == (1, {"cuda"})
-    assert [graph["inputs"] for graph in step] == [[((1 << 20, 1 << 16), "float32")] * 2]  # and its gradient
+    assert [graph["inputs"] for graph in step] == [[((1 << 20, 1 << 16), "float32")]]  # one gradient
 
 
 @pytest.mark.parametrize(
@@ -116,6 +116,12 @@ def test_a_branch_on_data_is_traced_on_one_side_and_named(traced):
     assert len(inputs(traced["branching"])) == 2
     (note,) = traced["branching"]["notes"]
     assert "virtual_models.py:" in note
+
+
+def test_a_custom_op_that_needs_a_real_gpu_gives_its_shapes_and_a_note(traced):
+    assert shapes(traced["with_extension"]) == [[(4,)], [(5, 3)]]
+    (note,) = traced["with_extension"]["notes"]
+    assert "torchext_tests::extension may be missing; it stopped at RuntimeError: no ROCm-capable" in note
 
 
 def test_an_error_that_follows_from_a_guessed_value_is_a_note(traced):

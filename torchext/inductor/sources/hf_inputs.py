@@ -55,6 +55,8 @@ def _text(model: Any, batch: int, length: int | None) -> dict[str, Any]:
 
 def _image(model: Any, batch: int, length: int | None) -> dict[str, Any]:
     config = model.config
+    if shape := (getattr(config, "pretrained_cfg", None) or {}).get("input_size"):  # a timm model
+        return {"pixel_values": _floats(model, batch, *shape)}
     config = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
     size = getattr(config, "image_size", None) or _IMAGE_SIZE
     height, width = (size, size) if isinstance(size, int) else size

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from torchext.errors import UsageError, nearest
+from torchext.errors import UnsupportedError, UsageError, nearest
 from torchext.inductor.sources.hf_inputs import example_inputs
 from torchext.inductor.sources.model import Inputs, Model
 from torchext.inductor.sources.placement import place_model
@@ -18,6 +18,18 @@ _STEPS = 3  # the prefill, the first decode step, and one more to meet any recom
 
 
 def load_hub_model(source: Source) -> Model:
+    try:
+        return _load(source)
+    except ImportError as error:
+        message = f"{source.label} needs a package that is not installed"
+        raise UnsupportedError(message, evidence=_first_lines(error)) from None
+
+
+def _first_lines(error: Exception) -> list[str]:
+    return [line[:300] for line in str(error).splitlines() if line.strip()][:2]
+
+
+def _load(source: Source) -> Model:
     options = source.options
     config = _read_config(source)
     stored = getattr(config, "dtype", None) or torch.float32
@@ -41,13 +53,14 @@ def _read_config(source: Source) -> Any:
         return transformers.AutoConfig.from_pretrained(
             source.location, trust_remote_code=source.options.trust_remote_code
         )
+    except ImportError:
+        raise
     except Exception as error:  # the hub client, JSON and each config's validation have their own kinds
         if "trust_remote_code" in str(error):
             raise UsageError(
                 f"{source.label} brings its own code", hint="read it, then pass --trust-remote-code to run it"
             ) from None
-        evidence = [line[:300] for line in str(error).splitlines() if line.strip()][:2]
-        raise UsageError(f"cannot read the config of {source.label}", evidence=evidence) from None
+        raise UsageError(f"cannot read the config of {source.label}", evidence=_first_lines(error)) from None
 
 
 def _model_class(source: Source, config: Any) -> Any:

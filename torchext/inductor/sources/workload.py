@@ -26,9 +26,18 @@ def run_source(source: Source, backend: Callable[..., Any]) -> None:
     if isinstance(model.call, torch.nn.Module) and model.call.training != options.train:
         model.call.train(options.train)
     optimizer = _optimizer(model, options)
+    graphs = 0
+
+    @functools.wraps(backend)
+    def counting(*args: Any, **kwargs: Any) -> Any:
+        nonlocal graphs
+        graphs += 1
+        replace_kernels()  # for what `forward` imported
+        return backend(*args, **kwargs)
+
     for dynamic, input_sets in _starts(model.input_sets, options.dynamic):
         torch.compiler.reset()
-        compile_ = functools.partial(torch.compile, backend=backend, dynamic=dynamic, **_settings(options))
+        compile_ = functools.partial(torch.compile, backend=counting, dynamic=dynamic, **_settings(options))
         compiled = compile_(model.call)
         step = compile_(optimizer.step) if optimizer else None
         for inputs in input_sets:
@@ -39,7 +48,7 @@ def run_source(source: Source, backend: Callable[..., Any]) -> None:
                     step()
             if isinstance(model.call, torch.nn.Module):
                 model.call.zero_grad()
-    if not torch._dynamo.utils.counters["stats"]["unique_graphs"]:
+    if not graphs:
         raise BuildError(
             f"torch.compile found no graph in {source.label}", hint="the model must compute on tensors"
         )

@@ -42,6 +42,18 @@ class _Operator:
     is_view: bool
     has_values: bool
 
+    def with_tensors(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A number that C++ wrapped in a tensor arrives unwrapped, and few operators take it back so."""
+        if torch._C._should_allow_numbers_as_tensors(self.name):
+            return args
+        first = next((arg for arg in args if isinstance(arg, torch.Tensor)), None)
+        return tuple(
+            torch.tensor(arg, dtype=torch.result_type(first, arg), device="cpu")
+            if isinstance(arg, int | float) and isinstance(argument.type, torch.TensorType)
+            else arg
+            for arg, argument in zip(args, self.call._schema.arguments, strict=False)
+        )
+
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[Any, bool]]:
         """Each tensor that a call changes, and whether its earlier values do not matter."""
         return [
@@ -79,7 +91,7 @@ def evaluate(name: Any, /, *args: Any, **kwargs: Any) -> Any:
             return _resize(args[0], _meta(args[0]).resize_(*args[1:], **kwargs))
         if operator.name == "copy_" and not args[0].is_cuda:
             return args[0].copy_(_read(operator, args[1]))
-        return _compute(operator, args, kwargs)
+        return _compute(operator, operator.with_tensors(args), kwargs)
 
 
 def _compute(operator: _Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -90,7 +102,7 @@ def _compute(operator: _Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
 
     def call(convert: Callable[[Any], Any], device: str) -> Any:
         def stand_in(tensor: Any) -> Any:
-            made = convert(tensor) if tensor.is_cuda or (device == "meta" and tensor.dim()) else tensor
+            made = convert(tensor) if tensor.is_cuda or device == "meta" else tensor
             originals[id(made)] = made, tensor
             return made
 
@@ -126,7 +138,8 @@ def _compute(operator: _Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
     outputs = [leaf for leaf in tree_leaves(results) if memory.is_virtual(leaf)]
 
     replaced = {id(tensor) for tensor, overwritten in written if overwritten and memory.fills_storage(tensor)}
-    known = all(memory.is_known(tensor) or id(tensor) in replaced for tensor in inputs)
+    unknown = collections.Counter(id(tensor) for tensor in inputs if not memory.is_known(tensor))
+    known = not unknown - collections.Counter(replaced)  # an `out` may be an operand as well
     if known and operator.has_values and (outputs or written) and _affordable([*inputs, *outputs]):
         try:
             computed = call(memory.values, "cpu")

@@ -55,19 +55,22 @@ def _call(library: str, symbol: str) -> int:
 
 
 def _answer_hooks(patches: Patches) -> None:
-    answers = {
+    constants = {
         **_DEVICE,
         **({} if native.is_rocm_build() else _LIBRARIES),
         "getPinnedMemoryAllocator": _call("libc10.so", "_ZN3c1015GetCPUAllocatorEv"),
     }
+    answers = {name: native.constant_function(value) for name, value in constants.items()}
+    # Called in a method's place, this takes `this` for its seed. No number is ever drawn from the result.
+    answers["getNewGenerator"] = native.torch_symbol("libtorch_cpu.so", "_ZN2at6detail18createCPUGeneratorEm")
     methods = _hook_methods()
     expect("the list of unknown device hooks", sorted(set(answers) - set(methods)), [])
     hooks = _call("libtorch_cpu.so", "_ZN2at6detail12getCUDAHooksEv")
     prefix = _VTABLE_PREFIX * native.POINTER_SIZE
     table_type = ctypes.c_void_p * (_VTABLE_PREFIX + len(methods))
     table = table_type(*table_type.from_address(ctypes.c_size_t.from_address(hooks).value - prefix))
-    for name, value in answers.items():
-        table[_VTABLE_PREFIX + methods.index(name)] = native.constant_function(value)
+    for name, function in answers.items():
+        table[_VTABLE_PREFIX + methods.index(name)] = function
     native.set_pointer(patches, hooks, (ctypes.c_void_p * len(methods)).from_buffer(table, prefix))
 
 

@@ -11,10 +11,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import triton
 
+from torchext.errors import TorchextError
 from torchext.inductor.virtual import memory
 from torchext.inductor.virtual.checks import expect
 from torchext.inductor.virtual.evaluate import evaluate
+from torchext.inductor.virtual.failures import describe
+from torchext.inductor.virtual.job import Worker
 from torchext.patching import Patches
 from torchext.targets import Profile
 
@@ -42,27 +46,49 @@ def _untraced() -> Callable[..., Any]:
     return torch.compiler.disable(evaluate)  # type: ignore[no-any-return]
 
 
-def _kernel(name: str) -> Callable[..., Any]:
-    return functools.partial(_untraced(), name)
+def _replace(name: str, kernel: Callable[..., Any]) -> None:
+    _replaced.add(name)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is being overridden
+        _library(name.partition("::")[0]).m.impl(name, torch._C.DispatchKey.CUDA, kernel, False)
 
 
 def replace_kernels() -> None:
     """Cover the operators registered so far. A model's imports may register more."""
-    registered = torch._C._dispatch_get_registrations_for_dispatch_key
+    for name in _python_operators() - _replaced:
+        _replace(name, _body_or_shapes(name))
     # The CPU wheel has no cuda kernels to go by. There, what has a CPU kernel has a cuda one too.
-    for name in [*_DEVICE_COMPOSITES, *registered("CUDA" if torch.backends.cuda.is_built() else "CPU")]:
-        namespace = name.partition("::")[0]
-        # A kernel in Python makes its own tensors, and the Triton kernels that it launches are wanted.
-        if name in _replaced or (namespace != "aten" and _is_python_kernel(name)):
-            continue
-        _replaced.add(name)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that a kernel is being overridden
-            _library(namespace).m.impl(name, torch._C.DispatchKey.CUDA, _kernel(name), False)
+    key = "CUDA" if torch.backends.cuda.is_built() else "CPU"
+    native = {*_DEVICE_COMPOSITES, *torch._C._dispatch_get_registrations_for_dispatch_key(key)}
+    for name in native - _replaced:
+        _replace(name, functools.partial(_untraced(), name))
 
 
-def _is_python_kernel(name: str) -> bool:
-    return any(f"{name.replace('::', '/')}/{key}" in torch.library._impls for key in ("CUDA", "CPU"))
+def _python_operators() -> set[str]:
+    """The custom operators whose kernel for `cuda` is a Python function."""
+    entries = (entry.split("/") for entry in torch.library._impls)
+    keys = ("CUDA", "CompositeExplicitAutograd")
+    names = {f"{space}::{name}" for space, name, key in entries if key in keys and space != "aten"}
+    return {name for name in names if torch._C._dispatch_has_kernel(name)}
+
+
+def _body_or_shapes(name: str) -> Callable[..., Any]:
+    """The body runs for the Triton kernels that it launches. It may also call code that needs a real GPU."""
+    body = torch.library.get_kernel(name, "CUDA")
+    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return body.call_boxed(keys, *args, **kwargs)
+        except (TorchextError, triton.TritonError):
+            raise
+        except Exception as error:
+            Worker.current.note(
+                f"Triton kernels inside {name} may be missing; it stopped at {describe(error)[0]}"
+            )
+            return evaluate(name, *args, **kwargs)
+
+    return torch.compiler.disable(kernel)  # type: ignore[no-any-return]
 
 
 def _on_device(original: Callable[..., Any]) -> Callable[..., Any]:
