@@ -51,12 +51,14 @@ def packs() -> list[str]:
 
 def split_packs(value: str | None) -> list[str]:
     """Paths and URLs, separated by commas. Paths may be separated by colons too, as in PATH."""
+    if re.search(
+        r"(?:^|[,:\s])(?:https?|s3):/?[^/]*@", value or ""
+    ):  # its pieces must not reach a log as paths
+        raise UsageError(f"a URL in {PACKS} lacks the two slashes after its scheme")
     found: list[str] = []
-    for item in (value or "").split(","):
-        url = re.search(r"[A-Za-z][A-Za-z0-9+.-]*://.*", item)
-        paths = item[: url.start()] if url else item
-        found += [os.path.expanduser(path.strip()) for path in paths.split(":") if path.strip()]
-        found += [url[0].strip()] if url else []
+    # A password may hold commas.
+    for url, path in re.findall(r"\s*(?:([A-Za-z][\w+.-]*://(?:[^/@]*@)?[^,]*)|([^,:]+))", value or ""):
+        found += [url.strip() or os.path.expanduser(path.strip())] if (url + path).strip() else []
     return found
 
 
@@ -66,7 +68,7 @@ def join_packs(packs: Iterable[str | os.PathLike[str]]) -> str:
     for pack in (os.fspath(each) for each in packs):
         is_url = "://" in pack
         item = pack if is_url else os.path.abspath(os.path.expanduser(pack))
-        if "," in item or (":" in item and not is_url):
+        if split_packs(item) != [item]:
             raise UsageError(
                 f"{'a URL' if is_url else item} cannot be passed on in {PACKS}",
                 evidence=["commas and colons separate the entries of that variable"],

@@ -18,15 +18,15 @@ def prebuild(model, archs, output=None, codegen="triton"):
 
 def compile_each(model, archs):
     started = time.perf_counter()
-    peaks = [start(model, arch, None)["peak_mib"] for arch in archs]
+    peaks = [start(model, arch, None, hashed=True)["peak_mib"] for arch in archs]
     return {"seconds": time.perf_counter() - started, "peak_mib": max(peaks)}
 
 
-def start(model, arch, pack, compile_threads=None):
+def start(model, arch, pack, compile_threads=None, hashed=False):
     """`seconds` is spent in the backend: from Dynamo's graph until every kernel is ready to load."""
     source, started = parse_source(model), time.time()
     directories = {name: os.environ[name] for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
-    payload = (source, pack, directories, compile_threads or len(os.sched_getaffinity(0)))
+    payload = (source, pack, directories, compile_threads or len(os.sched_getaffinity(0)), hashed)
     preload = ["torchext.inductor.backend", "torchext.inductor.sources.workload", *source.preload]
     [result] = run_job(parse_archs(arch), f"{__name__}:on_virtual_gpu", payload, label=model, preload=preload)
     return {**result, "imports": result.pop("began") - started}
@@ -34,13 +34,23 @@ def start(model, arch, pack, compile_threads=None):
 
 def on_virtual_gpu(payload, worker):
     import torch
-    from torch._inductor import async_compile, config
+    from torch._inductor import async_compile, codecache, config
+    from torch.utils._triton import triton_hash_with_backend
+    from triton.runtime.cache import triton_key
 
+    from support.inductor_node import become_a_node
     from torchext.inductor.backend import multiarch
     from torchext.inductor.sources.workload import run_source
 
-    source, pack, directories, threads = payload
+    source, pack, directories, threads, hashed = payload
     os.environ.update(directories)
+    become_a_node()  # Inductor's static launcher, which its warm cache relies on
+    config.strict_static_triton_launcher = False
+    if not hashed:
+        # The virtual GPU has hashed torch and Triton already. A node's start pays for those that it needs.
+        codecache.torch_key.clear()
+        for remembered in (triton_key, codecache.CacheBase.get_system, triton_hash_with_backend):
+            remembered.cache_clear()
     began, spent = time.time(), []
     if pack:
         os.environ.update(TORCHEXT_PACKS=pack, TORCHEXT_STRICT="1", TORCHEXT_ARCHS=worker.profile.name)

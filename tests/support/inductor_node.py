@@ -39,7 +39,7 @@ def on_node(scenario, *arguments, archs="mi300x", env=None):
 
 def job(payload, worker):
     file, name, arguments = payload
-    _become_a_node()
+    become_a_node()
     return getattr(_load(Path(file).stem, file), name)(*arguments)
 
 
@@ -59,13 +59,13 @@ class _StaticLauncher:
 
     @classmethod
     def _load_kernel(cls, path, name, lds, device):
-        import torch
+        from torch._inductor.runtime.static_triton_launcher import StaticallyLaunchedCudaKernel
 
         from torchext.bundle import CodeObject
 
         code = CodeObject.parse(Path(path).read_bytes())
         cls.loaded += ((name, code.target, device),)
-        handles = (len(cls.loaded) - 1,) * (2 if hasattr(torch._C._real_launcher, "_unload_kernel") else 1)
+        handles = (len(cls.loaded) - 1,) * (2 if hasattr(StaticallyLaunchedCudaKernel, "close") else 1)
         return *handles, code.kernel(name).vgprs, 0
 
     @classmethod
@@ -80,7 +80,7 @@ class _StaticLauncher:
         pass
 
 
-def _become_a_node():
+def become_a_node():
     import torch
     from torch._inductor.runtime import triton_heuristics as patched
 
@@ -96,7 +96,6 @@ def _become_a_node():
     patched.CachingAutotuner._build_fast_launcher = lambda self, launcher: None
     static = rebound(stock.StaticTritonCompileResult.can_statically_launch)
     patched.StaticTritonCompileResult.can_statically_launch = staticmethod(static)
-    torch._C._real_launcher = getattr(torch._C, "_StaticCudaLauncher", None)
     torch._C._StaticCudaLauncher = _StaticLauncher
     torch._C._cuda_getCurrentRawStream = stream_of
     torch._inductor.config.strict_static_triton_launcher = True

@@ -41,7 +41,7 @@ class _Holdings:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a pack or its URL, a cache directory, or a .hipfb file")
-    parser.add_argument("--arch", action="extend", nargs="+", help="show only these targets")
+    parser.add_argument("--arch", action="append", metavar="LIST", help="show only these targets")
     parser.add_argument(
         "--kernel", metavar="PATTERN", help="only kernels with such a name or key: '*softmax*'"
     )

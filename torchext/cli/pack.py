@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     thin = action("thin", "keep only some targets of a pack")
     thin.add_argument("pack", metavar="PACK")
-    thin.add_argument("--arch", required=True, action="extend", nargs="+", help="such as mi300x,gfx950")
+    thin.add_argument("--arch", required=True, action="append", metavar="LIST", help="such as mi300x,gfx950")
     thin.add_argument("-o", "--output", required=True, metavar="PACK", help="replaced if it exists")
 
     push = action("push", "check a pack and upload it")
