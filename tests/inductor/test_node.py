@@ -149,6 +149,8 @@ def compile_in_pool():
     from torchext.runtime import journal
 
     torch._inductor.config.compile_threads = 2
+    if not hasattr(torch._inductor.runtime.triton_helpers, "skip_gpu_driver_setup"):
+        torch._inductor.config.worker_start_method = "fork"  # these workers need a GPU, and a fork keeps ours
     AsyncCompile.warm_pool()
     earlier = AsyncCompile.process_pool()
     with torchext.enable():
