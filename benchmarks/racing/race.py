@@ -79,7 +79,7 @@ def in_new_process(function, *arguments, caches=None):
             "PYTHONPATH": f"{ROOT / 'benchmarks'}:{ROOT / 'tests'}",
         }
         call = json.dumps([f"{function.__module__}:{function.__name__}", arguments], default=str)
-        subprocess.run([sys.executable, __file__, call, f"{scratch}/result"], env=environ, check=True)
+        subprocess.run([sys.executable, "-m", __name__, call, f"{scratch}/result"], env=environ, check=True)
         return json.loads(Path(scratch, "result").read_text())
 
 
