@@ -23,6 +23,7 @@ OnMessage = Callable[[Profile, Any], None]
 
 _TIMEOUT = 1800.0
 _SILENCES_WHILE_BUSY = 8
+_SECONDS_TO_EXIT = 10
 _LOG_LINES = 12
 _ENVIRONMENT = {
     # Whatever the virtual GPU does not answer must not reach a real one.
@@ -134,6 +135,8 @@ class _Run:
             # A worker's last words are read before the news of its exit.
             if ready == [control]:
                 self._read_control(control, on_message)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_SECONDS_TO_EXIT)  # so that it reaps its workers, and they leave no zombies
         return [self._results[index] for index in range(self._served)]
 
     def _read_worker(self, index: int, on_message: OnMessage | None) -> None:

@@ -30,7 +30,7 @@ _MOST_REGISTERS = 512  # that a wave of any target can have
 @contextmanager
 def recording(worker: Worker, server: Server) -> Iterator[None]:
     recorder = _Recorder(worker, server)
-    for name in ("_precompile_config", "_dynamic_scale_rblock", "compile_by_disabling_pipelining"):
+    for name in ("_precompile_config", "_dynamic_scale_rblock"):
         require(CachingAutotuner, name)
     with Patches() as patches, hook.intercept(recorder.compile):
         patches.wrap(CachingAutotuner, "precompile", recorder.deferring, needs=["static_triton_bundle_key"])
@@ -115,9 +115,10 @@ def _may_add_configs(kernel: Any) -> bool:
 
 
 def _without_pipelining(kernel: Any) -> list[Any]:
-    """The config that Inductor falls back on when none of the others fits the LDS."""
+    """The config that Inductor falls back on when none of the others fits the LDS, in releases that do."""
     last = kernel.configs[-1]
     is_pipelined = last.num_stages > 1 or last.kwargs.get("NUM_STAGES", 1) > 1
-    if not (is_pipelined and kernel.inductor_meta.get("dynamic_disable_pipelining", True)):
+    may_retry = kernel.inductor_meta.get("dynamic_disable_pipelining", True)
+    if not (is_pipelined and may_retry and hasattr(kernel, "compile_by_disabling_pipelining")):
         return []
     return _configs_asked_for(kernel, lambda trial: trial.compile_by_disabling_pipelining(last))
