@@ -141,6 +141,14 @@ def test_the_file_in_tritons_directory_is_checked_at_every_hit(pack):
         assert compile_for("gfx942").kernel == path.read_bytes()
 
 
+def test_the_file_has_the_whole_name_that_inductor_looks_for(tmp_path):
+    name = "k" * 200
+    kernel = getattr(kernels.load(tmp_path, f"@triton.jit\ndef {name}(x):\n    pass\n"), name)
+    with torchext.enable():
+        [path] = compile_for("gfx942", source(kernel)).metadata_group.values()
+    assert Path(path).name == f"{name}.hsaco"
+
+
 def test_a_hit_survives_an_unwritable_triton_cache(pack, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file/cache"))

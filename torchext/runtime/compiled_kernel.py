@@ -25,7 +25,8 @@ from torchext.store import Store
 
 _FILLED = {"metadata", "packed_metadata", "src", "hash", "name", "asm", "metadata_group", "kernel"}
 _STAGES = ("source", "ttir", "glir", "ttgir", "llir", "amdgcn")
-_LONGEST_FILE_NAME = 150
+# Triton cuts a name at 150 characters, but Inductor looks for the whole one. A file's name may have 255.
+_LONGEST_FILE_NAME = 249
 _files: dict[tuple[str, str, str], str] = {}
 
 
