@@ -23,7 +23,9 @@ LAYERS = (
     ),
     "__main__",
 )
-PUBLIC_TRITON = re.compile(r"triton(\.language(\.extra(\.libdevice)?)?|\.(jit|cdiv|Config|__version__))?")
+PUBLIC_TRITON = re.compile(
+    r"triton(\.language(\.extra(\.libdevice)?)?|\.(jit|cdiv|Config|TritonError|__version__))?"
+)
 USE_TRITONS_INTERNALS = {
     *(f"compiler/{name}.py" for name in ("direct", "fingerprint", "lowering", "options", "request", "trace")),
     *(
