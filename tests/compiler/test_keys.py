@@ -26,7 +26,7 @@ UNUSED = tl.constexpr(7)
 v = object()
 cfg.RANGE = np.iinfo(np.int16)
 Limits = collections.namedtuple("Limits", "low high")
-LIMITS = tl.constexpr(Limits(0, 9))
+LIMITS = Limits(0, 9)
 
 @triton.constexpr_function
 def doubled(n):

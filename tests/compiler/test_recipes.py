@@ -7,6 +7,7 @@ import types
 import pytest
 import triton
 from triton import knobs
+from triton.language.extra.hip import utils as hip_utils
 
 from support.kernels import compile_for, load, machine_code, source, square
 from torchext.compiler.build import ensure
@@ -59,6 +60,8 @@ def test_target_info_and_the_thread_count_answer_for_the_target(tmp_path, monkey
         family = 1000 * tl.target_info.is_hip_cdna3() + 2000 * tl.target_info.is_hip_cdna4()
         tl.store(x, hip.utils.num_threads() + family)
     """
+    if not hasattr(hip_utils, "num_threads"):  # before Triton 3.8
+        text = text.replace("hip.utils.num_threads() + ", "")
     src = source(load(tmp_path, text).kernel, "*i32")
     ours = rebuilt(src, "gfx90a", target)
     node = types.SimpleNamespace(get_current_target=lambda: gpu_target(target))

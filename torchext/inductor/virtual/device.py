@@ -47,6 +47,7 @@ _RUNTIME = {
     "_cuda_getDefaultStream": _stream,
     "_cuda_getCurrentRawStream": lambda index: 0,
     "_cuda_isCurrentStreamCapturing": lambda: False,
+    "_cuda_cudaCachingAllocator_is_enabled": lambda: True,
     "_cuda_memoryStats": lambda index: {},
     "_cuda_setStream": nothing,
     "_cuda_synchronize": nothing,
@@ -74,9 +75,8 @@ def install(patches: Patches) -> None:
     for name, answer in _RUNTIME.items():
         _define(patches, torch._C, name, answer)
     _define(patches, torch.cuda, "_get_device_properties", lambda _: current_properties())
-    patches.set(
-        torch.cuda, "_CudaDeviceProperties", DeviceProperties
-    )  # Dynamo takes this type for a constant
+    # Dynamo takes this type for a constant.
+    patches.set(torch.cuda, "_CudaDeviceProperties", DeviceProperties)
     patches.set(torch.cuda, "_initialized", True)
     patches.set(torch.cuda, "_is_in_bad_fork", lambda: False)
     patches.set(torch.cuda, "_cached_device_count", DEVICE_COUNT)
