@@ -43,6 +43,7 @@ def test_llvm_ir_to_a_bundle(race, results, corpus, tmp_path, monkeypatch):
         shutil.copy(files[".json"], tmp_path / f"{case.name}.json")
         paths.append(shutil.copy(files[".llir"], tmp_path / f"{case.name}.ll"))
     buildable = in_new_process(kernels.bundles_from_ir, paths, targets, True)["built"]
+    assert buildable, "the peer builds nothing: it needs ld.lld beside clang"
     run = partial(in_new_process, kernels.bundles_from_ir, buildable, targets)
     samples = race({"torch": partial(run, True), "torchext": partial(run, False)})
     assert samples["torchext"][0]["built"] == buildable

@@ -51,9 +51,8 @@ def packs() -> list[str]:
 
 def split_packs(value: str | None) -> list[str]:
     """Paths and URLs, separated by commas. Paths may be separated by colons too, as in PATH."""
-    if re.search(
-        r"(?:^|[,:\s])(?:https?|s3):/?[^/]*@", value or ""
-    ):  # its pieces must not reach a log as paths
+    # The pieces of such a URL must not reach a log as paths.
+    if re.search(r"(?:^|[,:\s])(?:https?|s3):/?[^/]*@", value or ""):
         raise UsageError(f"a URL in {PACKS} lacks the two slashes after its scheme")
     found: list[str] = []
     # A password may hold commas.

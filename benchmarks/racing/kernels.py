@@ -126,6 +126,7 @@ def bundles_from_ir(paths, targets, by_torch):
 
     if by_torch:
         toolchain = find_toolchain()
+        os.environ["CCC_OVERRIDE_OPTIONS"] = "#+-nogpulib"  # it expects ROCm's clang, with device libraries
         theirs.get_rocm_compiler, theirs.get_rocm_bundler = lambda: toolchain.clang, lambda: toolchain.bundler
     import triton  # noqa: F401
 
