@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -89,7 +90,9 @@ def _main():
 
     function, arguments = json.loads(sys.argv[1])
     result = pkgutil.resolve_name(function)(*arguments)
-    peaks = (resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    # This process's own ru_maxrss would start from that of the process that started it.
+    own = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    peaks = (int(own[1]), resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
     Path(sys.argv[2]).write_text(json.dumps({"peak_mib": max(peaks) / 1024, **result}))
 
 

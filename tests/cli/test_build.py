@@ -81,6 +81,17 @@ def test_a_pack_gets_another_target_and_keeps_its_own(reference, tmp_path):
         assert Bundle.from_bytes(data).only(["gfx90a", "gfx942"]).to_bytes() == kernels_in(reference)[key]
 
 
+def test_a_kernel_without_a_recipe_is_kept_and_reported(reference, tmp_path):
+    cache, pack = Cache(tmp_path / "recorded"), Pack(reference)
+    for index, (key, data) in enumerate(kernels_in(reference).items()):
+        cache.put("kernels", key, data)
+        if index:
+            cache.put(RECIPES, key, pack.get(RECIPES, key))
+    report = build(cache.path, tmp_path / "job.pack", env={"CC": "false"})
+    assert any(note.startswith("1 kernel(s) have no recipe") for note in report["notes"])
+    assert kernels_in(tmp_path / "job.pack") == kernels_in(reference)
+
+
 def test_an_interrupted_build_leaves_no_pack_and_resumes(recipes, reference, tmp_path):
     cache, output = Cache(tmp_path / "job.pack.cache"), tmp_path / "job.pack"
     command = [

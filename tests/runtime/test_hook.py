@@ -204,7 +204,7 @@ def test_a_pack_of_another_torch_draws_one_warning_naming_both(tmp_path, caplog)
 
 def test_an_unknown_triton_gets_one_warning_and_stock_behaviour(monkeypatch, caplog):
     monkeypatch.setattr(compiled_kernel, "_FILLED", compiled_kernel._FILLED - {"asm"})
-    compiled_kernel.blank_fields.cache_clear()
+    compiled_kernel.kernel_fields.cache_clear()
     with pytest.raises(UnsupportedError, match="CompiledKernel differs in asm"):
         torchext.enable(strict=True)
     with torchext.enable():

@@ -105,6 +105,24 @@ def test_the_fleets_other_slices_are_built_behind_once_a_node_and_before_exit(tm
     ]
 
 
+SPAWNED = """
+import multiprocessing, sys
+
+def rank():
+    from torchext.runtime import background
+    background.submit("a build", ["sh", "-c", f"sleep 0.5; touch {sys.argv[1]}"])
+
+if __name__ == "__main__":
+    multiprocessing.get_context("spawn").Process(target=rank).start()
+"""
+
+
+def test_a_spawned_rank_finishes_its_builds_when_its_parent_knows_nothing_of_them(tmp_path):
+    (tmp_path / "spawned.py").write_text(SPAWNED)
+    done = tools.python(tmp_path / "spawned.py", tmp_path / "built")
+    assert ("finishing 1 build(s)" in done.stderr, (tmp_path / "built").exists()) == (True, True)
+
+
 def test_a_failed_background_build_warns_once_and_wait_raises():
     program = """if True:
         import json, sys, torchext

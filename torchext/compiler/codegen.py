@@ -26,6 +26,8 @@ class Codegen:
         if self.toolchain and bundle.slices:
             try:
                 return self.toolchain.fuse(bundle)
+            except OSError:
+                pass  # no room for its temporary files; our own writer needs none
             except (BuildError, BundleError):
                 # A bundler garbles the name of a processor that is newer than itself.
                 if all(map(self.toolchain.knows, bundle.targets)):

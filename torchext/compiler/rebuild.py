@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from torchext.compiler.build import RECIPES
+from torchext.compiler.build import KERNELS, RECIPES
 from torchext.compiler.identity import local_builds, triton_build
 from torchext.compiler.recipe import Recipe
 from torchext.compiler.report import BuildReport
@@ -27,15 +27,19 @@ def rebuild(
             evidence=[f"{what}: {theirs} in the pack, {ours} here" for what, theirs, ours in differences],
             hint="run this in the image that built the pack",
         )
-    keys, foreign = _submit_recipes(source, targets_of(profiles), session)
-    if not keys:
+    count, foreign = _submit_recipes(source, targets_of(profiles), session)
+    if not count:
         raise BuildError(
             f"{source.path} holds no recipe for Triton {triton_build()}",
-            evidence=[f"it holds recipes for Triton {build}" for build in sorted(foreign)],
+            evidence=[f"it holds recipes for Triton {build}" for build in sorted(set(foreign.values()))],
             hint="record a workload with: torchext run -- COMMAND",
         )
-    for build in foreign:
+    for build in foreign.values():
         session.note(f"the kernels that were recorded with Triton {build} are left out")
+    if orphans := len(set(source.keys(KERNELS)) - set(source.keys(RECIPES))):
+        session.note(
+            f"{orphans} kernel(s) have no recipe, as those from LLVM IR do not, and get no new target"
+        )
     kinds = source.kinds()
     if any(kind.startswith("graphs/") for kind in kinds):
         for target in targets_of(profiles):
@@ -47,7 +51,7 @@ def rebuild(
     if isinstance(source, Cache):
         for kind in set(kinds) - {"forecasts"}:  # the backend's own bookkeeping
             for key in source.keys(kind):
-                if (kind not in ("kernels", RECIPES) or key in keys) and source.get(kind, key) is not None:
+                if key not in foreign and source.get(kind, key) is not None:
                     session.include(kind, key)
     report = session.finish(output, profiles)
     if isinstance(source, Pack) and output is not None and not os.path.samefile(source.path, output):
@@ -57,19 +61,19 @@ def rebuild(
 
 def _submit_recipes(
     source: Pack | Cache, targets: Sequence[str], session: BuildSession
-) -> tuple[set[str], set[str]]:
-    """The keys that were submitted, and the other Triton builds that were met."""
-    keys, foreign = set(), set()
+) -> tuple[int, dict[str, str]]:
+    """How many were submitted, and the Triton build of each that is another's."""
+    count, foreign = 0, {}
     for key in source.keys(RECIPES):
         if (data := source.get(RECIPES, key)) is None:
             raise BuildError(
                 f"the recipe {key} in {source.path} is damaged",
-                hint="fetch the pack again, or run the workload again to mend its cache",
+                hint="fetch the pack again, or record the workload into a new cache",
             )
         recipe = Recipe.from_bytes(data)
         if recipe.identity.triton == triton_build():
-            keys.add(key)
+            count += 1
             session.submit(recipe, targets)
         else:
-            foreign.add(recipe.identity.triton)
-    return keys, foreign
+            foreign[key] = recipe.identity.triton
+    return count, foreign

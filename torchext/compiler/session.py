@@ -66,11 +66,11 @@ class BuildSession:
         self._shard = shard
         self._workers: Workers = RayWorkers(ray, jobs) if ray else LocalWorkers(self.jobs)
         self._threads = ThreadPoolExecutor(self._workers.count, thread_name_prefix="torchext-build")
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._pending: list[Future[None]] = []
         self._kernels: dict[str, _Kernel] = {}
         self._included: set[tuple[str, str]] = set()
-        self._notes: dict[str, None] = {}
+        self._notes: set[str] = set()
         self._failures: list[tuple[str, str, TorchextError]] = []
         self._left_out: set[tuple[str, str]] = set()
         self._wants_helper = False
@@ -121,7 +121,7 @@ class BuildSession:
 
     def note(self, text: str) -> None:
         with self._lock:
-            self._notes[text] = None
+            self._notes.add(text)
 
     def wait(self) -> None:
         """Until every submitted slice is in the store. BuildError if one cannot be."""
@@ -171,9 +171,7 @@ class BuildSession:
                     self._failures.append((recipe.name, target, error))
                 else:
                     self._left_out.add((recipe.key, target))
-                    self._notes[
-                        f"{recipe.name} is left out for {target}, so record it there: {recipe.limit}"
-                    ] = None
+                    self.note(f"{recipe.name} is left out for {target}, so record it there: {recipe.limit}")
             self._done += len(targets)
             self.progress.update("slices", self._done, self._total)
 
@@ -184,12 +182,10 @@ class BuildSession:
         for each in result.bundle.slices:
             kernel.slices[each.target] = (len(each.code), each.producer)
             if note := each.metadata.get("note"):
-                self._notes[f"{kernel.name} for {each.target} is by {each.producer}: {note}"] = None
+                self.note(f"{kernel.name} for {each.target} is by {each.producer}: {note}")
         for target, why in result.bundle.rejections.items():
             cause = why["message"].strip().rpartition("\n")[2]
-            self._notes[f"Triton refuses a config of {kernel.name} on {target}, as a node would: {cause}"] = (
-                None
-            )
+            self.note(f"Triton refuses a config of {kernel.name} on {target}, as a node would: {cause}")
 
     def _build_helper(self) -> None:
         try:

@@ -65,8 +65,9 @@ def wait_at_exit() -> None:
 
 
 def _finish() -> None:
-    # A pool's worker leaves the queue to the process that started the pool.
-    if (queue := _queue()) and (count := len(_tasks(queue))) and multiprocessing.parent_process() is None:
+    if multiprocessing.parent_process() and journal.has_enabled_ancestor():
+        return  # a pool's worker leaves the queue to the process that started the pool
+    if (queue := _queue()) and (count := len(_tasks(queue))):
         print(
             f"torchext: finishing {count} build(s) for the rest of the fleet; Ctrl-C skips them",
             file=sys.stderr,

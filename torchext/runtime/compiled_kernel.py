@@ -61,8 +61,8 @@ class Stages(AsmDict):  # type: ignore[misc]
 
 
 @functools.cache
-def blank_fields() -> dict[str, None]:
-    """The attributes that Triton's constructor leaves empty until the kernel is loaded.
+def kernel_fields() -> tuple[str, ...]:
+    """The attributes that Triton's constructor sets, in order. Those that we do not fill start as None.
 
     That constructor reads files and makes a class for each kernel, which would be most of a hit's cost.
     """
@@ -76,7 +76,7 @@ def blank_fields() -> dict[str, None]:
         raise MissingHookPoint(
             f"CompiledKernel differs in {', '.join(sorted(filled ^ _FILLED))} in this release"
         )
-    return dict.fromkeys(stored.keys() - filled)
+    return tuple(stored)
 
 
 def compiled_kernel(request: Request, key: str, built: Slice, store: Store) -> Any:
@@ -90,7 +90,9 @@ def compiled_kernel(request: Request, key: str, built: Slice, store: Store) -> A
         **built.metadata["triton"],
     }
     kernel = CompiledKernel.__new__(CompiledKernel)
-    vars(kernel).update(blank_fields(), src=request.src, hash=name, name=metadata["name"], kernel=built.code)
+    for field in kernel_fields():  # in Triton's order, so that launches find them as fast
+        setattr(kernel, field, None)
+    kernel.src, kernel.hash, kernel.name, kernel.kernel = request.src, name, metadata["name"], built.code
     kernel.metadata = _metadata_class(tuple(metadata))(**metadata)
     kernel.packed_metadata = backend_of(built.target).pack_metadata(kernel.metadata)
     kernel.metadata_group = _as_file(name, f"{request.src.name[:_LONGEST_FILE_NAME]}.hsaco", built.code)

@@ -103,7 +103,7 @@ def _install(patches: Patches) -> None:
             from torchext.runtime import compiled_kernel, serving, triton_patches  # noqa: F401
         except (ImportError, AttributeError) as error:
             raise MissingHookPoint(str(error)) from error
-        compiled_kernel.blank_fields()
+        compiled_kernel.kernel_fields()
         with Patches() as ours:
             triton_patches.redirect_compile(ours, _serve)
             triton_patches.serve_driver_helper(ours, lambda: _servers[-1].store if _servers else None)

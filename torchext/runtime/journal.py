@@ -103,6 +103,10 @@ def own_events() -> Iterator[Event]:
         yield from journal.events(f"{_process.lineage}-")
 
 
+def has_enabled_ancestor() -> bool:
+    return "-" in _process.lineage
+
+
 def is_first_to_say(message: str) -> bool:
     """True once a job, so that a warning is not repeated by every rank and compile worker."""
     if message in _process.said:
