@@ -67,5 +67,7 @@ def _caches_of_shared_fixtures(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _empty_caches(tmp_path_factory, monkeypatch):
-    """Each test, with the processes that it starts, has empty caches of its own."""
+    """Each test, with the processes that it starts, has empty caches and counts of its own."""
+    for name in [name for name in os.environ if name.startswith("_TORCHEXT_")]:
+        monkeypatch.delenv(name)
     _point_caches_at(tmp_path_factory.mktemp("caches"), monkeypatch)

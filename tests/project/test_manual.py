@@ -95,6 +95,8 @@ def test_a_fleet_goes_from_build_to_roll_out(tmp_path, monkeypatch):
         text = text.replace(written, ours)
     for variables, arguments in commands(text):
         on_node = node.environ if arguments[0] == "run" else {}
-        done = tools.torchext(*arguments, env={**on_node, **variables, "XDG_STATE_HOME": str(tmp_path)})
+        done = tools.torchext(
+            *arguments, env={**on_node, **variables, "XDG_STATE_HOME": str(tmp_path / "state")}
+        )
         assert done.returncode == 0, (arguments, done.stderr)
     assert "scale" in tools.torchext("inspect", "recorded.pack", "--arch", "mi250").stdout
