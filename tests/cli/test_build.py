@@ -10,9 +10,9 @@ import pytest
 from support import kernels, tools
 from torchext.bundle import Bundle
 from torchext.cli.main import main
-from torchext.compiler.build import RECIPES
 from torchext.compiler.frontend import record
 from torchext.store import Cache, Pack
+from torchext.store.entry import RECIPES
 
 ARCH = ("--arch", "mi250,mi300x")
 

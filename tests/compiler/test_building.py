@@ -9,7 +9,7 @@ import torchext
 from support import kernels, tools
 from torchext.bundle import Bundle
 from torchext.compiler import slices
-from torchext.compiler.build import KERNELS, ensure
+from torchext.compiler.build import ensure
 from torchext.compiler.codegen import choose_codegen
 from torchext.compiler.frontend import record
 from torchext.compiler.pressure import Pressure
@@ -17,6 +17,7 @@ from torchext.compiler.toolchain import find_toolchain
 from torchext.compiler.workers import LocalWorkers
 from torchext.errors import BuildError, UnsupportedError, UsageError
 from torchext.store import Store
+from torchext.store.entry import KERNELS
 
 EMBEDDED = choose_codegen("triton")
 

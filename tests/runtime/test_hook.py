@@ -18,13 +18,13 @@ from support.kernels import compile_for, source
 from torchext import StrictMiss, UnsupportedError
 from torchext.bundle import CodeObject
 from torchext.compiler import request
-from torchext.compiler.build import KERNELS
 from torchext.compiler.frontend import record
 from torchext.compiler.identity import local_builds
 from torchext.compiler.options import backend_of, gpu_target
 from torchext.compiler.session import BuildSession
 from torchext.runtime import compiled_kernel, journal
 from torchext.store import Cache, Store, write_pack
+from torchext.store.entry import KERNELS
 from torchext.targets import parse_archs, targets_of
 
 

@@ -9,8 +9,7 @@ from torchext.compiler.codegen import Codegen
 from torchext.compiler.recipe import Recipe
 from torchext.errors import BuildError, BundleError, TorchextError
 from torchext.store import Store
-
-KERNELS, RECIPES = "kernels", "recipes"
+from torchext.store.entry import KERNELS, RECIPES
 
 SliceBuilder = Callable[[Recipe, str, Codegen], Slice]
 

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Sequence
 
-from torchext.compiler.build import KERNELS, RECIPES
 from torchext.compiler.identity import local_builds, triton_build
 from torchext.compiler.recipe import Recipe
 from torchext.compiler.report import BuildReport
 from torchext.compiler.session import BuildSession
 from torchext.errors import BuildError, UnsupportedError
 from torchext.store import Cache, Pack
+from torchext.store.entry import KERNELS, RECIPES
 from torchext.store.writing import merge_packs
 from torchext.targets import Profile, targets_of
 

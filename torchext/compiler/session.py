@@ -11,7 +11,6 @@ from pathlib import Path
 
 from torchext.bundle import Bundle
 from torchext.compiler import build
-from torchext.compiler.build import KERNELS, RECIPES
 from torchext.compiler.codegen import Codegen, choose_codegen
 from torchext.compiler.driver_helper import HELPERS, ensure_helper
 from torchext.compiler.foreign_ir import ForeignIr
@@ -24,6 +23,7 @@ from torchext.compiler.workers import LocalWorkers, Workers, usable_cores
 from torchext.errors import BuildError, TorchextError, UsageError
 from torchext.progress import Progress
 from torchext.store import Store, write_pack
+from torchext.store.entry import KERNELS, RECIPES
 from torchext.targets import Profile, targets_of
 
 

@@ -13,7 +13,6 @@ from triton.compiler.compiler import AsmDict, CompiledKernel
 from triton.runtime.cache import get_cache_manager
 
 from torchext.bundle import Slice
-from torchext.compiler.build import RECIPES
 from torchext.compiler.lowering import emit_stage
 from torchext.compiler.options import backend_of, gpu_target
 from torchext.compiler.recipe import Recipe
@@ -22,6 +21,7 @@ from torchext.errors import BuildError
 from torchext.patching import MissingHookPoint
 from torchext.runtime.stats import warn_once
 from torchext.store import Store
+from torchext.store.entry import RECIPES
 
 _FILLED = {"metadata", "packed_metadata", "src", "hash", "name", "asm", "metadata_group", "kernel"}
 _STAGES = ("source", "ttir", "glir", "ttgir", "llir", "amdgcn")

@@ -6,10 +6,11 @@ from itertools import islice
 from typing import Any
 
 from torchext.bundle import Bundle
-from torchext.compiler.build import KERNELS, RECIPES, answered
+from torchext.compiler.build import answered
 from torchext.compiler.recipe import SAME_BUT_OPTIONS, SAME_NAME, Identity, Recipe
 from torchext.errors import BundleError, PackError
 from torchext.store import Store
+from torchext.store.entry import KERNELS, RECIPES
 
 DAMAGED = "damaged"
 NO_SUCH_TARGET = "no such target"

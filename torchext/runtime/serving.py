@@ -9,7 +9,7 @@ from typing import Any
 from triton import knobs
 
 from torchext.bundle import Bundle
-from torchext.compiler.build import KERNELS, answered, ensure
+from torchext.compiler.build import answered, ensure
 from torchext.compiler.codegen import Codegen, choose_codegen
 from torchext.compiler.frontend import recipe_of
 from torchext.compiler.options import portable_options, resolve_options
@@ -21,6 +21,7 @@ from torchext.runtime.compiled_kernel import compiled_kernel
 from torchext.runtime.fleet_builds import build_behind
 from torchext.runtime.triton_patches import stock_compile
 from torchext.store import Store
+from torchext.store.entry import KERNELS
 
 
 class Server:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from torchext.bundle import Bundle
-from torchext.compiler.build import KERNELS, answered
+from torchext.compiler.build import answered
 from torchext.compiler.identity import local_builds
 from torchext.compiler.session import BuildSession
 from torchext.compiler.workers import usable_cores
@@ -26,6 +26,7 @@ from torchext.processes import python_command
 from torchext.runtime import background, journal
 from torchext.runtime.stats import warn_once
 from torchext.store import Store
+from torchext.store.entry import KERNELS
 from torchext.targets import Profile
 
 _FORECASTS = "forecasts"  # for a graph that was built: the targets of each of its kernels

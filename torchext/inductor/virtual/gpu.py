@@ -1,10 +1,9 @@
 """Installs the virtual GPU's patch groups in order, and checks that each took effect."""
 
 import importlib
-import importlib.util
 from typing import Any
 
-from torchext.errors import UnsupportedError
+from torchext.compiler.identity import triton_root
 from torchext.inductor.virtual import native
 from torchext.inductor.virtual.properties import DeviceProperties, was_read
 from torchext.patching import Patches
@@ -21,10 +20,7 @@ def _group(name: str) -> Any:
 
 def install(first: Profile) -> None:
     """Everything that is the same for all profiles, in a process that has not imported torch."""
-    if importlib.util.find_spec("triton") is None:
-        raise UnsupportedError(
-            "Triton is not installed", hint="pip install triton; ROCm's builds of torch bring their own"
-        )
+    triton_root()  # says what to install if there is none
     native.set_device(DeviceProperties.of(first))  # c10 counts the devices once, perhaps at import
     with Patches() as patches:
         for name in _GROUPS:

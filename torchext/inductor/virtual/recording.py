@@ -13,7 +13,6 @@ from typing import Any
 
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-from torchext.compiler.build import RECIPES
 from torchext.compiler.frontend import recipe_of
 from torchext.compiler.recipe import Recipe
 from torchext.compiler.request import Request
@@ -23,6 +22,7 @@ from torchext.patching import Patches, require
 from torchext.runtime import hook
 from torchext.runtime.serving import Server
 from torchext.runtime.stats import stats
+from torchext.store.entry import RECIPES
 
 _MOST_REGISTERS = 512  # that a wave of any target can have
 
