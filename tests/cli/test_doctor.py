@@ -1,6 +1,5 @@
 import json
 import sys
-from dataclasses import replace
 
 import pytest
 
@@ -38,7 +37,7 @@ def test_a_build_machine_without_hip_is_healthy(tmp_path):
 
 def test_each_setting_is_shown_with_its_origin_and_without_credentials(tmp_path):
     env = {
-        "PYTORCH_ROCM_ARCH": "gfx950;gfx1151",
+        "PYTORCH_ROCM_ARCH": "gfx950;gfx1102",
         "TORCHEXT_PACKS": "https://me:secret@packs.invalid/a.pack?sig=secret",
     }
     done = doctor(FakeNode(tmp_path), "--json", **NO_HIP, **env)
@@ -71,14 +70,11 @@ def test_an_override_of_the_target_is_pointed_out(tmp_path):
     assert "note: HSA_OVERRIDE_GFX_VERSION=11.0.0 changes the target that HIP reports" in report
 
 
-def test_the_written_profile_is_the_nodes_exact_one_with_its_builds(tmp_path):
-    partitioned = Gpu("gfx942:sramecc+:xnack-", 38, registers=131072)
-    assert (
-        doctor(FakeNode(tmp_path, [partitioned] * 8), "--write-profile", tmp_path / "node.json").returncode
-        == 0
-    )
+@pytest.mark.parametrize("gpu", [Gpu("gfx942", 20, 65536), Gpu("gfx1030", 40)])
+def test_the_written_profile_is_the_nodes_exact_one_with_its_builds(tmp_path, gpu):
+    assert doctor(FakeNode(tmp_path, [gpu] * 8), "--write-profile", tmp_path / "node.json").returncode == 0
     [profile] = parse_archs(str(tmp_path / "node.json"))
-    assert profile == replace(PROFILES["mi300x"], compute_units=38, registers=131072)
+    assert (profile.target, profile.compute_units, profile.registers) == gpu
     assert profile.builds == local_builds()
 
 
@@ -87,7 +83,6 @@ def test_the_written_profile_is_the_nodes_exact_one_with_its_builds(tmp_path):
     [
         ([], 3, "no AMD GPU to take a profile from"),
         (MIXED, 2, "HIP_VISIBLE_DEVICES"),
-        ([Gpu("gfx1151", 20)], 3, "gfx1151"),
     ],
 )
 def test_no_profile_is_written_unless_it_is_the_whole_nodes(tmp_path, gpus, status, words):
@@ -106,7 +101,7 @@ def test_the_self_test_without_a_gpu_says_so_and_exits_3(tmp_path, env):
 
 
 def test_the_self_test_fails_on_a_gpu_that_computes_nothing(tmp_path):
-    node = FakeNode(tmp_path, [Gpu("gfx1151", 20), MI300X])
+    node = FakeNode(tmp_path, [Gpu("gfx1036", 1), MI300X])
     done = doctor(node, "--run", "--json", TORCHEXT_CACHE_DIR=tmp_path / "users")
     unknown, tested = (gpu["checks"] for gpu in json.loads(done.stdout)["self_test"])
     assert (done.returncode, [check["status"] for check in unknown]) == (1, ["skipped"])

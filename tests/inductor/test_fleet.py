@@ -7,7 +7,7 @@ import torch
 from torch._inductor import config
 
 from torchext import settings
-from torchext.inductor.fleet import fleet
+from torchext.inductor.fleet import fleet, other_gpus
 from torchext.targets import PROFILES
 
 
@@ -52,7 +52,13 @@ def test_gpus_of_the_node_are_added_with_their_exact_properties(rocm_build, monk
     monkeypatch.setattr(torch.cuda, "get_device_properties", devices.__getitem__)
     named, whole, partition = fleet("mi250")
     assert (named, whole) == (PROFILES["mi250"], PROFILES["mi300x"])
-    assert (partition.name, partition.registers) == ("gfx942-38cu", 131072)
+    assert (partition.name, partition.registers) == ("mi300x-cpx", 131072)
+
+    devices[0].max_threads_per_multi_processor = 2560  # not what its name leads one to expect
+    assert other_gpus("mi300x,mi250") == [PROFILES["mi250"]]
+    del devices[0]
+    assert other_gpus("gfx942,gfx950") == [PROFILES["mi355x"]]
+    assert other_gpus("mi300x") == [PROFILES["mi300x"]]
 
 
 def test_build_machine_chooses_its_fleet_without_importing_torch():

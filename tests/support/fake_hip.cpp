@@ -9,6 +9,8 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <fstream>
+#include <iterator>
 #include <map>
 #include <mutex>
 #include <sstream>
@@ -38,7 +40,7 @@ struct Gpu {
   int compute_units, registers;
 
   string processor() const { return target_id.substr(0, target_id.find(':')); }
-  unsigned lds() const { return processor() == "gfx950" ? 160 << 10 : 64 << 10; }
+  unsigned lds() const { return (processor() == "gfx1250" ? 320 : processor() == "gfx950" ? 160 : 64) << 10; }
 };
 
 string variable(const char* name) { return getenv(name) ? getenv(name) : ""; }
@@ -111,8 +113,9 @@ bool fits(const string& target, const Gpu& gpu) {
 }
 
 string target_of(const Elf64_Ehdr& elf) {
-  std::map<int, string> names = {{0x30, "gfx908"}, {0x3f, "gfx90a"},  {0x4c, "gfx942"},
-                                 {0x4f, "gfx950"}, {0x41, "gfx1100"}, {0x4e, "gfx1201"}};
+  std::map<int, string> names = {{0x30, "gfx908"},  {0x3f, "gfx90a"},  {0x4c, "gfx942"},  {0x4f, "gfx950"},
+                                 {0x36, "gfx1030"}, {0x41, "gfx1100"}, {0x46, "gfx1101"}, {0x43, "gfx1150"},
+                                 {0x4a, "gfx1151"}, {0x48, "gfx1200"}, {0x4e, "gfx1201"}, {0x49, "gfx1250"}};
   const char* sramecc[] = {"", "", ":sramecc-", ":sramecc+"};
   const char* xnack[] = {"", "", ":xnack-", ":xnack+"};
   return names[elf.e_flags & 0xff] + sramecc[elf.e_flags >> 10 & 3] + xnack[elf.e_flags >> 8 & 3];
@@ -264,8 +267,17 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int index) {
   properties->warpSize = gpu.target_id.rfind("gfx9", 0) ? 32 : 64;
   properties->multiProcessorCount = gpu.compute_units;
   properties->maxThreadsPerBlock = 1024;
-  properties->maxThreadsPerMultiProcessor = 2048;
+  properties->maxThreadsPerMultiProcessor = gpu.processor() == "gfx908" ? 2560 : 2048;
   properties->cooperativeLaunch = 1;
+  const string digits = gpu.processor().substr(3);
+  properties->major = std::stoi(digits.substr(0, digits.size() - 2));
+  properties->minor = digits[digits.size() - 2] - '0';
+  properties->sharedMemPerMultiprocessor = gpu.lds();
+  properties->l2CacheSize = 4 << 20;
+  for (int axis = 0; axis < 3; ++axis) {
+    properties->maxThreadsDim[axis] = 1024;
+    properties->maxGridSize[axis] = axis ? 65536 : INT32_MAX;
+  }
   return answer("hipGetDeviceProperties", hipSuccess);
 }
 
@@ -351,6 +363,68 @@ hipError_t hipModuleLaunchCooperativeKernel(hipFunction_t function, unsigned gx,
 hipError_t hipDrvLaunchKernelEx(const HIP_LAUNCH_CONFIG* c, hipFunction_t function, void** parameters, void** extra) {
   return launch(__func__, function, {c->gridDimX, c->gridDimY, c->gridDimZ}, {c->blockDimX, c->blockDimY, c->blockDimZ},
                 c->sharedMemBytes, c->hStream, parameters, extra);
+}
+
+// The rest is for torch's C++, whose own kernels are accepted and compute nothing. As in HIP, each call needs a GPU.
+#define WITH_GPU(effect) \
+  { return check_device(current) ? last_error = check_device(current) : (effect, hipSuccess); }
+
+hipError_t hipPeekAtLastError() { return last_error; }
+hipError_t hipLaunchKernel(const void*, dim3, dim3, void**, size_t, hipStream_t) WITH_GPU(0)
+hipError_t hipCtxGetCurrent(hipCtx_t* context) WITH_GPU(*context = reinterpret_cast<hipCtx_t>(1))
+hipError_t hipDevicePrimaryCtxGetState(int, unsigned* flags, int* active) WITH_GPU((*flags = 0, *active = 1))
+hipError_t hipDeviceCanAccessPeer(int* can, int, int) WITH_GPU(*can = 0)
+hipError_t hipMemGetInfo(size_t* unused, size_t* total) WITH_GPU(*unused = *total = size_t{64} << 30)
+hipError_t hipHostMalloc(void** address, size_t size, unsigned) { return hipMalloc(address, size); }
+hipError_t hipHostFree(void* address) { return hipFree(address); }
+hipError_t hipMemsetAsync(void* to, int value, size_t size, hipStream_t) WITH_GPU(memset(to, value, size))
+hipError_t hipMemcpyAsync(void* to, const void* from, size_t size, hipMemcpyKind, hipStream_t)
+    WITH_GPU(memcpy(to, from, size))
+
+hipError_t hipDeviceGetStreamPriorityRange(int* least, int* greatest) WITH_GPU((*least = 1, *greatest = -1))
+hipError_t hipStreamCreateWithPriority(hipStream_t* stream, unsigned, int) WITH_GPU((void)hipStreamCreate(stream))
+hipError_t hipStreamSynchronize(hipStream_t) WITH_GPU(0)
+hipError_t hipStreamQuery(hipStream_t) WITH_GPU(0)
+hipError_t hipStreamWaitEvent(hipStream_t, hipEvent_t, unsigned) WITH_GPU(0)
+
+hipError_t hipEventCreateWithFlags(hipEvent_t* event, unsigned) WITH_GPU(*event = reinterpret_cast<hipEvent_t>(1))
+hipError_t hipEventRecord(hipEvent_t, hipStream_t) WITH_GPU(0)
+hipError_t hipEventRecordWithFlags(hipEvent_t, hipStream_t, unsigned) WITH_GPU(0)
+hipError_t hipEventQuery(hipEvent_t) WITH_GPU(0)
+hipError_t hipEventSynchronize(hipEvent_t) WITH_GPU(0)
+hipError_t hipEventDestroy(hipEvent_t) WITH_GPU(0)
+
+// Everything is equally fast.
+hipError_t hipEventElapsedTime(float* milliseconds, hipEvent_t, hipEvent_t) {
+  return *milliseconds = 10, answer(__func__, check_device(current));
+}
+
+// One stream captures at a time, and its graph is empty.
+static hipStream_t capturing = nullptr;
+static unsigned long long captures = 0;
+hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode*) WITH_GPU(0)
+hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode) WITH_GPU((capturing = stream, ++captures))
+hipError_t hipStreamEndCapture(hipStream_t, hipGraph_t* graph)
+    WITH_GPU((capturing = nullptr, *graph = reinterpret_cast<hipGraph_t>(captures)))
+hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus* status)
+    WITH_GPU(*status = stream && stream == capturing ? hipStreamCaptureStatusActive : hipStreamCaptureStatusNone)
+hipError_t hipStreamGetCaptureInfo(hipStream_t stream, hipStreamCaptureStatus* status, unsigned long long* id) {
+  if (id) *id = captures;
+  return hipStreamIsCapturing(stream, status);
+}
+hipError_t hipGraphGetNodes(hipGraph_t, hipGraphNode_t*, size_t* count) WITH_GPU(*count = 1)
+hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* result, hipGraph_t graph, unsigned long long)
+    WITH_GPU(*result = reinterpret_cast<hipGraphExec_t>(graph))
+hipError_t hipGraphLaunch(hipGraphExec_t, hipStream_t) { return answer(__func__, check_device(current)); }
+hipError_t hipGraphDestroy(hipGraph_t) WITH_GPU(0)
+hipError_t hipGraphExecDestroy(hipGraphExec_t) WITH_GPU(0)
+
+// Inductor's static launcher loads from a file.
+hipError_t hipModuleLoad(hipModule_t* module, const char* path) {
+  std::ifstream file(path, std::ios::binary);
+  if (!file) return answer(__func__, hipErrorFileNotFound);
+  const auto* image = new string(std::istreambuf_iterator<char>(file), {});
+  return load(__func__, module, image->c_str());
 }
 
 hipError_t hipGetProcAddress(const char* name, void** function, int, uint64_t, hipDriverProcAddressQueryResult*) {

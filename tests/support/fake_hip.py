@@ -33,7 +33,7 @@ from filelock import FileLock
 class Gpu(NamedTuple):
     target_id: str
     compute_units: int
-    registers: int = 65536
+    registers: int = 131072  # ROCm 7.2's figure; 6.3 reports half as many
 
 
 MI250 = Gpu("gfx90a:sramecc+:xnack-", 104)

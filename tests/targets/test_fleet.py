@@ -64,6 +64,25 @@ def test_gpus_have_their_published_properties(name, target, units, lds):
     )
 
 
+@pytest.mark.parametrize(
+    ("name", "reported"),
+    [
+        ("mi100", ("gfx908", 120, 65536, 2560)),
+        ("mi250", ("gfx90a", 104, 131072, 2048)),
+        ("MI300X_CPX", ("gfx942", 38, 131072, 2048)),
+        ("mi300x-spx", ("gfx942", 304, 131072, 2048)),
+        ("gfx1101", ("gfx1101", 30, 196608, 2048)),
+        ("gfx1150", ("gfx1150", 8, 131072, 2048)),
+        ("gfx1151", ("gfx1151", 20, 196608, 2048)),
+        ("gfx1200", ("gfx1200", 16, 196608, 2048)),
+        ("gfx1250", ("gfx1250", 256, 131072, 2048)),
+    ],
+)
+def test_gpus_have_the_units_registers_and_threads_that_hip_reports(name, reported):
+    [profile] = parse_archs(name)
+    assert (profile.target, profile.compute_units, profile.registers, profile.threads_per_unit) == reported
+
+
 def test_profiles_of_one_target_stay_apart():
     profiles = parse_archs("mi300x,mi300a,gfx1100")
     assert (len(profiles), targets_of(profiles)) == (3, ("gfx942", "gfx1100"))
@@ -76,6 +95,16 @@ def test_profiles_of_one_target_stay_apart():
 def test_a_typo_is_refused_with_the_nearest_name(typo, meant):
     with pytest.raises(UsageError, match=f"did you mean ({meant})"):
         parse_archs(f"mi250,{typo}")
+
+
+@pytest.mark.parametrize(
+    "other",
+    ["gfx906", "gfx941", "gfx1030", "gfx1102", "gfx9-4-generic", "mi50", "mi430x", "rx7900xt", "a100"],
+)
+def test_another_processor_is_no_spelling_fix(other):
+    with pytest.raises(UsageError, match="--write-profile") as raised:
+        parse_archs(other)
+    assert "did you mean" not in str(raised.value)
 
 
 @pytest.mark.parametrize(
@@ -107,18 +136,30 @@ def test_sources_are_taken_in_order(monkeypatch):
 
 
 def test_unknown_names_are_skipped_only_in_inherited_lists(monkeypatch):
-    monkeypatch.setenv("PYTORCH_ROCM_ARCH", "gfx90a;gfx1101;gfx1151")
-    with pytest.warns(UserWarning, match="gfx1101, gfx1151, named in PYTORCH_ROCM_ARCH"):
+    monkeypatch.setenv("PYTORCH_ROCM_ARCH", "gfx90a;gfx1030;gfx1102")
+    with pytest.warns(UserWarning, match="gfx1030, gfx1102, named in PYTORCH_ROCM_ARCH"):
         assert names(choose_fleet()) == ["mi250"]
-    monkeypatch.setenv("TORCHEXT_ARCHS", "gfx90a;gfx1101")
-    with pytest.raises(UsageError, match="TORCHEXT_ARCHS: unknown architecture 'gfx1101'"):
+    monkeypatch.setenv("TORCHEXT_ARCHS", "gfx90a;gfx1030")
+    with pytest.raises(UsageError, match="TORCHEXT_ARCHS: unknown architecture 'gfx1030'"):
         choose_fleet()
 
 
 def test_a_device_takes_the_name_of_the_gpu_that_it_equals():
     assert profile_of_device("gfx942:sramecc+:xnack-", 228).name == "mi300a"
-    assert profile_of_device("gfx942", 304, registers=131072) != PROFILES["mi300x"]
-    assert profile_of_device("gfx942", 38).name == "gfx942-38cu"
+    assert profile_of_device("gfx942", 38).name == "mi300x-cpx"
+    assert profile_of_device("gfx942", 20).name == "gfx942-20cu"
+
+
+@pytest.mark.parametrize("registers", [65536, 131072])
+def test_either_figure_for_registers_is_the_same_gpu(registers):
+    found = profile_of_device("gfx942", 304, registers=registers)
+    assert (found, found.name, found.identity) == (PROFILES["mi300x"], "mi300x", PROFILES["mi300x"].identity)
+    assert found.registers == registers
+
+
+def test_a_bare_target_stands_for_the_nodes_own_gpu_where_asked():
+    own = parse_archs("mi250x")
+    assert names(choose_fleet("gfx90a,gfx942,mi250", own=own)) == ["mi250x", "mi300x", "mi250"]
 
 
 @pytest.fixture
@@ -149,7 +190,8 @@ def test_a_profile_file_is_an_architecture_however_it_was_saved(node_file, encod
         ({"compute_units": 0}, "not a positive whole number"),
         ({"lds": "64 KiB"}, "not a positive whole number"),
         ({"format": 2}, "its format is 2"),
-        ({"target": "gfx1030"}, "is not one of"),
+        ({"target": "sm_90"}, "is not an AMD processor"),
+        ({"target": "gfx1030"}, "gfx1030 has 32"),
         ({"wave_size": 32}, "gfx942 has 64"),
         ({"name": "../x"}, "the name"),
         ({"name": None}, "the name"),

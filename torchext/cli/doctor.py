@@ -19,7 +19,7 @@ from torchext.errors import TorchextError, UnsupportedError, UsageError
 from torchext.processes import python_command
 from torchext.runtime.hip import Device
 from torchext.runtime.selftest import check_devices
-from torchext.targets import TARGETS, write_profile
+from torchext.targets import write_profile
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -169,8 +169,6 @@ def _write_profile(node: Node, path: str) -> Result:
             evidence=[f"GPU {device.index}: {device.profile.name}" for device in node.devices],
             hint="choose a GPU for each file: HIP_VISIBLE_DEVICES=0 torchext doctor --write-profile FILE",
         )
-    if profile.target not in TARGETS:
-        raise UnsupportedError(f"torchext does not build for {profile.target}", evidence=[", ".join(TARGETS)])
     write_profile(replace(profile, builds=local_builds()), path)
     return Result({"profile_file": path}, [f"wrote {profile.name} to {path}; build with --arch {path}"])
 

@@ -127,7 +127,7 @@ def find_notes(node: Node) -> list[str]:
     if node.devices and not hip.torch_has_hip():
         notes.append("This torch is not a ROCm build, so it cannot use these GPUs. FatKernel can.")
     if unknown := sorted({device.profile.target for device in node.devices} - TARGETS.keys()):
-        notes.append(f"Packs cannot be built for {', '.join(unknown)}.")
+        notes.append(f"{', '.join(unknown)} has no built-in profile: give builds --write-profile's file.")
     if len({device.profile for device in node.devices}) > 1:
         notes.append("These GPUs have different profiles. A pack for this node needs each of them.")
     cache = settings.cache_dir()

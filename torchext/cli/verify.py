@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from torchext.cli.result import Result, table
 from torchext.cli.source_options import add_source_options, source_options
 from torchext.errors import UsageError
-from torchext.targets import PROFILES, Builds, Profile, parse_archs
+from torchext.targets import Builds, Profile, parse_archs, profile_of_identity
 
 if TYPE_CHECKING:
     from torchext.inductor.verify import Start
@@ -78,18 +78,10 @@ def run(args: argparse.Namespace) -> Result:
 
 
 def _profiles_of(pack: "Pack") -> tuple[Profile, ...]:
-    known = {profile.identity: profile for profile in reversed(PROFILES.values())}
-    profiles = []
-    for request in pack.manifest.origin.requests:
-        if request.identity not in known:
-            raise UsageError(
-                f"{pack.name} was built for {request.name}, from a profile file",
-                hint="give that file with --arch",
-            )
-        named = PROFILES.get(request.name)
-        profiles.append(named if named and named.identity == request.identity else known[request.identity])
-    if not profiles:
-        raise UsageError(f"{pack.name} names no GPU", hint="name some with --arch")
+    requests = pack.manifest.origin.requests
+    profiles = [profile for each in requests if (profile := profile_of_identity(each.name, each.identity))]
+    if not profiles or len(profiles) < len(requests):
+        raise UsageError(f"{pack.name} does not say which GPUs it is for", hint="name them with --arch")
     return tuple(profiles)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torchext.inductor.attach import attach
-from torchext.inductor.fleet import fleet, is_rocm_node, local_profiles
+from torchext.inductor.fleet import fleet, is_rocm_node, other_gpus
 from torchext.inductor.forecast.spool import Forecast
 from torchext.inductor.graphs import GraphCache, compile_graph, survey
 from torchext.inductor.graphs.compile import stock_inductor
@@ -44,7 +44,7 @@ class _Backend:
             compiled = inductor(gm, example_inputs)
         else:
             # This node builds for its own GPUs, and a graph on its CPU stays there on every node.
-            others = [profile for profile in fleet(archs) if profile not in local_profiles()]
+            others = other_gpus(archs)
             on_gpu = survey.gpu_indices(gm, example_inputs)
             forecast = Forecast(gm, example_inputs, mode, options, others if on_gpu else ())
             cache = GraphCache(server.store, strict=server.strict)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -16,10 +17,17 @@ _PROPERTIES = {
 }
 
 
-def fleet(archs: Archs | None = None) -> tuple[Profile, ...]:
+def fleet(archs: Archs | None = None, own: Sequence[Profile] = ()) -> tuple[Profile, ...]:
     """The profiles to build for. Torch is imported only where it can add to the answer."""
     inherited = [("Inductor's config.rocm.arch", _configured), ("torch's build", _compiled_in)]
-    return choose_fleet(archs, inherited=inherited, local=local_profiles())
+    return choose_fleet(archs, inherited=inherited, local=local_profiles(), own=own)
+
+
+def other_gpus(archs: Archs | None) -> list[Profile]:
+    """The fleet less this node's own GPUs, whatever else they report than their names lead one to expect."""
+    own = local_profiles()
+    here = {(profile.target, profile.compute_units) for profile in own}
+    return [profile for profile in fleet(archs, own) if (profile.target, profile.compute_units) not in here]
 
 
 def is_rocm_node() -> bool:
@@ -32,7 +40,7 @@ def is_rocm_node() -> bool:
 
 
 def local_profiles() -> tuple[Profile, ...]:
-    """The profiles of those of this node's GPUs that torchext builds for."""
+    """The profiles of those of this node's GPUs whose targets have names."""
     if not is_rocm_node():
         return ()
     import torch

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from torchext.errors import PackError
 from torchext.store import entry
-from torchext.targets import Builds, Profile
+from torchext.targets import Builds, Profile, without_registers
 
 FORMAT = 1
 MAX_MANIFEST_BYTES = 4 << 20
@@ -112,7 +112,7 @@ class Manifest:
                 raise ValueError("it names another format than the archive does")
             origin = Origin(
                 Builds.from_json(document["builds"]),
-                tuple(map(_request, document["profiles"])),
+                distinct(map(_request, document["profiles"])),
                 frozenset((_typed(key, str), _typed(target, str)) for key, target in document["lacking"]),
             )
             manifest = cls(
@@ -160,4 +160,4 @@ def _counts(document: Mapping[str, object]) -> dict[str, int]:
 def _request(document: Mapping[str, Any]) -> Request:
     name, target, identity = (_typed(document[each], str) for each in ("name", "target", "identity"))
     shards = tuple((_typed(index, int), _typed(total, int)) for index, total in document["shards"])
-    return Request(name, target, identity, shards)
+    return Request(name, target, without_registers(identity), shards)

@@ -2,9 +2,15 @@
 
 from torchext.targets.builds import Builds
 from torchext.targets.fleet import Archs, choose_fleet, named_fleet, parse_archs, targets_of
-from torchext.targets.processors import TARGETS, Target, TargetId
+from torchext.targets.processors import TARGETS, Target, TargetId, target_like
 from torchext.targets.profile_file import read_profile, write_profile
-from torchext.targets.profiles import PROFILES, Profile, profile_of_device
+from torchext.targets.profiles import (
+    PROFILES,
+    Profile,
+    profile_of_device,
+    profile_of_identity,
+    without_registers,
+)
 
 __all__ = [
     "PROFILES",
@@ -18,7 +24,10 @@ __all__ = [
     "named_fleet",
     "parse_archs",
     "profile_of_device",
+    "profile_of_identity",
     "read_profile",
+    "target_like",
     "targets_of",
+    "without_registers",
     "write_profile",
 ]

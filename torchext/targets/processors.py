@@ -13,25 +13,33 @@ class Target:
     lds: int  # bytes that one workgroup may use
     features: tuple[str, ...]  # the settings that a target ID may name
     instinct: bool
-
-    @property
-    def version(self) -> tuple[int, int, int]:
-        """Major, minor and stepping: gfx90a is 9.0.10."""
-        return int(self.name[3:-2]), int(self.name[-2], 16), int(self.name[-1], 16)
+    vgprs: int  # in one SIMD
+    waves: int  # that one SIMD holds
 
 
+# From AMD's GPU specifications, comgr's table of instruction sets, and LLVM's limits on occupancy.
 _CDNA_FEATURES = ("sramecc", "xnack")
 TARGETS = {
     target.name: target
     for target in (
-        Target("gfx908", 64, 64 * 1024, _CDNA_FEATURES, instinct=True),
-        Target("gfx90a", 64, 64 * 1024, _CDNA_FEATURES, instinct=True),
-        Target("gfx942", 64, 64 * 1024, _CDNA_FEATURES, instinct=True),
-        Target("gfx950", 64, 160 * 1024, _CDNA_FEATURES, instinct=True),
-        Target("gfx1100", 32, 64 * 1024, (), instinct=False),
-        Target("gfx1201", 32, 64 * 1024, (), instinct=False),
+        Target("gfx908", 64, 64 * 1024, _CDNA_FEATURES, instinct=True, vgprs=256, waves=10),
+        Target("gfx90a", 64, 64 * 1024, _CDNA_FEATURES, instinct=True, vgprs=512, waves=8),
+        Target("gfx942", 64, 64 * 1024, _CDNA_FEATURES, instinct=True, vgprs=512, waves=8),
+        Target("gfx950", 64, 160 * 1024, _CDNA_FEATURES, instinct=True, vgprs=512, waves=8),
+        Target("gfx1100", 32, 64 * 1024, (), instinct=False, vgprs=1536, waves=16),
+        Target("gfx1101", 32, 64 * 1024, (), instinct=False, vgprs=1536, waves=16),
+        Target("gfx1150", 32, 64 * 1024, (), instinct=False, vgprs=1024, waves=16),
+        Target("gfx1151", 32, 64 * 1024, (), instinct=False, vgprs=1536, waves=16),
+        Target("gfx1200", 32, 64 * 1024, (), instinct=False, vgprs=1536, waves=16),
+        Target("gfx1201", 32, 64 * 1024, (), instinct=False, vgprs=1536, waves=16),
+        Target("gfx1250", 32, 320 * 1024, _CDNA_FEATURES, instinct=True, vgprs=1024, waves=16),
     )
 }
+
+
+def target_like(processor: str) -> Target:
+    """The processor's own row, or for one outside TARGETS its generation's: waves have 32 from gfx10 on."""
+    return TARGETS.get(processor) or TARGETS["gfx1150" if len(processor) > len("gfx900") else "gfx908"]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torchext.errors import UsageError, nearest
 from torchext.targets.builds import Builds
-from torchext.targets.processors import TARGETS, TargetId
+from torchext.targets.processors import TargetId, target_like
 from torchext.targets.profiles import Profile
 
 _FORMAT = 1
@@ -81,10 +81,8 @@ def _from_document(document: Any) -> Profile:
     name, target = str(document["name"] or "").lower(), TargetId.parse(str(document["target"])).processor
     if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,63}", name):
         raise ValueError(f"the name {name!r} is not up to 64 letters, digits, dots and dashes")
-    if target not in TARGETS:
-        raise ValueError(f"the target {target!r} is not one of {', '.join(TARGETS)}")
-    if numbers["wave_size"] != TARGETS[target].wave_size:
-        raise ValueError(
-            f"wave_size is {document['wave_size']}, and {target} has {TARGETS[target].wave_size}"
-        )
+    if not re.fullmatch(r"gfx\d{2,3}[0-9a-f]", target):
+        raise ValueError(f"the target {target!r} is not an AMD processor, such as gfx942")
+    if numbers["wave_size"] != (wave_size := target_like(target).wave_size):
+        raise ValueError(f"wave_size is {document['wave_size']}, and {target} has {wave_size}")
     return Profile(name, target, builds=Builds.from_json(builds), **numbers)

@@ -1,21 +1,26 @@
 """Profiles: a target with the device properties that Inductor reads."""
 
+import re
 from dataclasses import dataclass, field, replace
 
 from torchext.targets.builds import Builds
-from torchext.targets.processors import TARGETS, TargetId
+from torchext.targets.processors import TargetId, target_like
+
+_SIMDS = 4  # in what HIP calls a compute unit
+_IDENTITY = re.compile(r"(\w+) units=(\d+) lds=(\d+) wave=(\d+) threads=(\d+)/(\d+)")
 
 
 @dataclass(frozen=True)
 class Profile:
-    """Two profiles are equal when Inductor cannot tell them apart, whatever they are called."""
+    """Two profiles are equal when Inductor writes the same code for them, whatever they are called."""
 
     name: str = field(compare=False)
     target: str
     compute_units: int  # as HIP reports them: one die of an MI250, and pairs of units on RDNA
     lds: int
     wave_size: int = 64
-    registers: int = 65536  # regs_per_multiprocessor; some installations report 131072 for the same GPU
+    # Older releases of ROCm report half as many for the same GPU. It changes no code, only the configs tried.
+    registers: int = field(default=65536, compare=False)
     threads_per_unit: int = 2048
     threads_per_block: int = 1024
     builds: Builds = field(default=Builds(), compare=False)  # known only for a profile taken from a node
@@ -25,12 +30,35 @@ class Profile:
         """The text that stands for this profile in a key. Equal profiles have equal identities."""
         return (
             f"{self.target} units={self.compute_units} lds={self.lds} wave={self.wave_size} "
-            f"registers={self.registers} threads={self.threads_per_unit}/{self.threads_per_block}"
+            f"threads={self.threads_per_unit}/{self.threads_per_block}"
         )
 
 
-def _profile(name: str, target: str, compute_units: int) -> Profile:
-    return Profile(name, target, compute_units, TARGETS[target].lds, TARGETS[target].wave_size)
+def without_registers(identity: str) -> str:
+    """Today's form of an identity. Those in the earliest packs hold a figure for registers."""
+    return re.sub(r" registers=\d+", "", identity)
+
+
+def profile_of_identity(name: str, identity: str) -> Profile | None:
+    if not (match := _IDENTITY.fullmatch(identity)):
+        return None
+    units, lds, wave_size, *threads = map(int, match.groups()[1:])
+    registers = _profile(name, match[1], units).registers
+    return Profile(name, match[1], units, lds, wave_size, registers, threads[0], threads[1])
+
+
+def _profile(name: str, processor: str, compute_units: int) -> Profile:
+    target = target_like(processor)
+    lanes = _SIMDS * target.wave_size
+    return Profile(
+        name,
+        processor,
+        compute_units,
+        target.lds,
+        target.wave_size,
+        lanes * target.vgprs,
+        lanes * target.waves,
+    )
 
 
 # The commonest GPU of each target comes first: a bare target stands for it.
@@ -45,16 +73,21 @@ PROFILES = {
         _profile("mi325x", "gfx942", 304),
         _profile("mi300a", "gfx942", 228),
         _profile("mi308x", "gfx942", 80),
+        # A partition has four, two or one of the MI300X's eight dies.
+        _profile("mi300x-dpx", "gfx942", 152),
+        _profile("mi300x-qpx", "gfx942", 76),
+        _profile("mi300x-cpx", "gfx942", 38),
         _profile("mi355x", "gfx950", 256),
         _profile("mi350x", "gfx950", 256),
+        _profile("mi455x", "gfx1250", 256),
         _profile("rx7900xtx", "gfx1100", 48),
+        _profile("rx7800xt", "gfx1101", 30),
+        _profile("radeon890m", "gfx1150", 8),
+        _profile("radeon8060s", "gfx1151", 20),
+        _profile("rx9060xt", "gfx1200", 16),
         _profile("rx9070xt", "gfx1201", 32),
     )
 }
-
-
-def commonest_profile(target: str) -> Profile:
-    return next(profile for profile in PROFILES.values() if profile.target == target)
 
 
 def profile_of_device(target_id: str, compute_units: int, **properties: int) -> Profile:
@@ -64,6 +97,5 @@ def profile_of_device(target_id: str, compute_units: int, **properties: int) -> 
     A processor outside TARGETS gets a profile too, so that a node with one can still be served.
     """
     target = TargetId.parse(target_id).processor
-    usual = commonest_profile(target) if target in TARGETS else Profile(target, target, 0, 64 * 1024)
-    exact = replace(usual, name=f"{target}-{compute_units}cu", compute_units=compute_units, **properties)  # type: ignore[arg-type]
-    return next((known for known in PROFILES.values() if known == exact), exact)
+    exact = replace(_profile(f"{target}-{compute_units}cu", target, compute_units), **properties)  # type: ignore[arg-type]
+    return replace(exact, name=next((known for known in PROFILES.values() if known == exact), exact).name)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from torchext.inductor.virtual.job import Worker
-from torchext.targets import Profile
+from torchext.targets import Profile, target_like
 
 DEVICE_COUNT = 8  # what torch's stand-in device guard offers
 
@@ -15,7 +15,12 @@ _NOMINAL = {
     "gfx942": (192, 4, 2100, 1300, 8192),
     "gfx950": (288, 4, 2400, 2000, 8192),
     "gfx1100": (24, 6, 2500, 1250, 384),
+    "gfx1101": (16, 4, 2430, 1219, 256),
+    "gfx1150": (16, 2, 2900, 1000, 128),
+    "gfx1151": (96, 2, 2900, 1000, 256),
+    "gfx1200": (16, 4, 3130, 1258, 128),
     "gfx1201": (16, 8, 2970, 1258, 256),
+    "gfx1250": (432, 192, 2700, 1600, 24576),
 }
 
 _was_read = False
@@ -45,7 +50,7 @@ class DeviceProperties:
 
     @classmethod
     def of(cls, profile: Profile) -> "DeviceProperties":
-        family = "Instinct" if profile.target.startswith("gfx9") else "Radeon"
+        family = "Instinct" if target_like(profile.target).instinct else "Radeon"
         features = ":sramecc+:xnack-" if family == "Instinct" else ""
         memory, l2, clock, memory_clock, bus = _NOMINAL.get(profile.target, _NOMINAL["gfx90a"])
         return cls(
