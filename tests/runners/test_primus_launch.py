@@ -59,9 +59,24 @@ def test_under_slurm_the_login_nodes_gpu_is_ignored_and_the_safe_setting_used(jo
     assert (passed(plan)[TURBO], passed(plan)[NVTE]) == ("1", "1")
 
 
+@pytest.mark.parametrize(
+    ("gpu", "launcher", "expected"),
+    [
+        ("mi300x", "direct", "1"),
+        ("mi300x", "container", "1"),
+        (None, "slurm", "1"),
+        ("mi355x", "direct", "0"),
+    ],
+)
+def test_the_images_own_atomics_setting_is_not_taken_for_the_users(job, gpu, launcher, expected):
+    plan = runners.plan("primus", job=job, launcher=launcher, system=node(gpu, **{NVTE: "0"}))
+    assert {**plan.system.environ, **passed(plan)}[NVTE] == expected
+    assert not any(NVTE in warning for warning in plan.warnings)
+
+
 def test_the_users_variables_win_and_are_passed_in(job):
-    job.write_text(JOB + f"env: {{{TURBO}: 0, LD_LIBRARY_PATH: /in/image}}\n")
-    system = node("mi300x", CUDA_VISIBLE_DEVICES="4,5", TORCHEXT_ARCHS="mi250", **{NVTE: "0"})
+    job.write_text(JOB + f"env: {{{NVTE}: 0, LD_LIBRARY_PATH: /in/image}}\n")
+    system = node("mi300x", CUDA_VISIBLE_DEVICES="4,5", TORCHEXT_ARCHS="mi250", **{TURBO: "0"})
     plan = runners.plan("primus", job=job, launcher="container", system=system)
     theirs = {TURBO: "0", NVTE: "0", "HIP_VISIBLE_DEVICES": "4,5", "TORCHEXT_ARCHS": "mi250"}
     assert {**theirs, "LD_LIBRARY_PATH": "/in/image"}.items() <= passed(plan).items()

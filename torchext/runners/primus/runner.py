@@ -26,6 +26,8 @@ from torchext.runtime.journal import Journal
 
 _TARGETS = ("gfx942", "gfx950")
 _PROGRAMS = {"direct": ("torchrun",), "container": ("docker", "podman")}  # otherwise srun
+# The rocm/primus image sets this to 0 for every GPU, so only a job's own value is the user's choice.
+_TE_ATOMICS = "NVTE_CK_IS_V3_ATOMIC_FP32"
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,9 @@ class Primus(Runner[Found]):
         launch.check_path(found.directory, "'=:\\")  # Primus pastes the experiment's path into Python
         if launch.is_remote(job):  # a login node's GPUs say nothing about the partition's
             system = replace(system, found=())
+        chosen = {name: value for name, value in system.environ.items() if name != _TE_ATOMICS}
         plan = Plan(
-            replace(system, environ={**system.environ, **job.env}),
+            replace(system, environ={**chosen, **job.env}),
             notes=list(experiment.notes),
             warnings=list(experiment.warnings),
             directory=found.directory,
@@ -115,11 +118,11 @@ def _advise_gpus(plan: Plan, job: Job) -> None:
     else:
         which = "gfx942" if gpus else "the GPU is not known (see --arch), and gfx942"
         plan.advise("PRIMUS_TURBO_ATTN_V3_ATOMIC_FP32", "1", f"{which} needs fp32 atomics in attention")
-        value = plan.advise("NVTE_CK_IS_V3_ATOMIC_FP32", "1", f"{which} gets infinite gradients without it")
+        value = plan.advise(
+            _TE_ATOMICS, "1", f"{which} gets infinite gradients without it; only the job's 'env' overrides it"
+        )
         if value != "1":
-            plan.warnings.append(
-                f"NVTE_CK_IS_V3_ATOMIC_FP32 is {value}; {which} needs 1 for finite gradients"
-            )
+            plan.warnings.append(f"{_TE_ATOMICS} is {value}; {which} needs 1 for finite gradients")
     if any(gpu.target == "gfx950" for gpu in gpus):
         plan.advise("RCCL_WARP_SPEED_AUTO", "0", "Primus's own setting for gfx950")
     ranks = plan.environ.get("GPUS_PER_NODE", "")
