@@ -4,9 +4,11 @@ from dataclasses import replace
 import pytest
 import triton
 import triton.language as tl
+from triton._C.libtriton import llvm
 
 from support.stock_kernels import SCALARS, SIGNATURE, compiled, scalars, stock_slice, total
-from torchext.bundle import CodeObject, check_code_object
+from torchext.bundle import CodeObject, Launch, check_code_object
+from torchext.compiler.options import backend_of
 from torchext.errors import BuildError
 from torchext.targets import TARGETS
 
@@ -39,6 +41,21 @@ def test_the_figures_equal_those_in_llvms_own_listing(function, signature, targe
     assert len(parsed.text) >= listed("codeLenInByte")
     assert parsed.occupancy(replace(item.launch, lds=0)) == listed("Occupancy")
     check_code_object(item.code, item.launch, target, signature, hidden=2)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_registers_limit_occupancy_as_llvm_says(target):
+    for last in (100, 170):
+        text = f"""define amdgpu_kernel void @k() "amdgpu-flat-work-group-size"="1,64" {{
+            call void asm sideeffect "", "~{{v{last}}},~{{s99}}"()
+            ret void
+        }}"""
+        llvm.init_targets()
+        backend = backend_of(target)
+        listing = backend.make_amdgcn(text, {}, options := backend.parse_options({}))
+        parsed = CodeObject.parse(backend.make_hsaco(listing, {}, options))
+        waves = parsed.occupancy(Launch("k", 1, TARGETS[target].wave_size, 0))
+        assert (parsed.target, waves) == (target, int(re.findall(r"Occupancy: (\d+)", listing)[-1]))
 
 
 def test_lds_limits_occupancy_and_too_much_of_it_is_no_error():

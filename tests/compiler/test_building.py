@@ -7,8 +7,9 @@ import pytest
 
 import torchext
 from support import kernels, tools
+from support.corpus.case import float_modes
 from torchext.bundle import Bundle
-from torchext.compiler import slices
+from torchext.compiler import lowering, slices
 from torchext.compiler.build import ensure
 from torchext.compiler.codegen import choose_codegen
 from torchext.compiler.frontend import record
@@ -85,6 +86,18 @@ def test_a_named_generator_rebuilds_the_other_ones_slices(recipe, store):
 
     order = ["triton", "auto", "clang", "auto", "triton"]
     assert [*map(build, order)] == [(1, "triton"), (0, "triton"), (1, "clang"), (0, "clang"), (1, "triton")]
+
+
+@pytest.mark.clang
+def test_a_cached_slice_is_rebuilt_if_it_flushes_denormals_where_triton_does_not(store):
+    recipe, clang = record(kernels.source(), "gfx942", {"allow_flush_denorm": True}), choose_codegen("clang")
+    with pytest.MonkeyPatch.context() as earlier:
+        earlier.setattr(lowering, "flushes_denormals", lambda: True)
+        [cached] = ensure(recipe, ["gfx942"], store, clang).bundle.slices
+    stock = float_modes(kernels.compile_for("gfx942", allow_flush_denorm=True).kernel)
+    first, again = (ensure(recipe, ["gfx942"], store, clang) for _ in range(2))
+    assert (bool(first.built), again.built) == (float_modes(cached.code) != stock, ())
+    assert float_modes(again.bundle.slices[0].code) == stock
 
 
 @pytest.fixture

@@ -5,10 +5,12 @@ import statistics
 
 import pytest
 import triton
+import triton.language as tl
+from triton.language.extra import libdevice
 
 import torchext
 from support.corpus import TARGETS, direct, generated
-from support.corpus.case import disassemble
+from support.corpus.case import arithmetic, disassemble, float_modes
 from support.kernels import machine_code
 from torchext.compiler.codegen import choose_codegen
 from torchext.compiler.lowering import emit_llvm_ir
@@ -17,6 +19,7 @@ from torchext.compiler.slices import compile_ir
 
 PART = {
     "axpy_unfused": "gfx90a",
+    "swiglu": "gfx942",  # with allow_flush_denorm
     "clamp_half": "gfx1100",
     "clamp_bfloat": "gfx942",
     "embedding": "gfx950",
@@ -64,7 +67,7 @@ def test_the_hook_serves_stock_tritons_machine_code_and_metadata(corpus, monkeyp
 
 
 @pytest.mark.clang
-def test_clang_builds_it_with_as_few_instructions_as_triton(corpus):
+def test_clang_builds_it_with_tritons_float_modes_and_as_few_instructions(corpus):
     clang, ratios = choose_codegen("clang"), []
     is_old = clang.toolchain.major < 22
     for case, target in corpus:
@@ -73,6 +76,7 @@ def test_clang_builds_it_with_as_few_instructions_as_triton(corpus):
         source = emit_llvm_ir(case.recipe(), target)
         by_clang, by_triton = compile_ir(source, clang), compile_ir(source, choose_codegen("triton"))
         assert by_clang.producer.startswith("clang")
+        assert float_modes(by_clang.code) == float_modes(by_triton.code), (case.name, target)
         ratios.append(len(disassemble(by_clang.code)) / len(disassemble(by_triton.code)))
     assert statistics.geometric_mean(ratios) <= (1.1 if is_old else 1.03)
 
@@ -85,3 +89,47 @@ def test_clang_fuses_multiplies_and_adds_only_where_the_kernel_allows(fusion):
     )
     built = compile_ir(emit_llvm_ir(case.recipe(), "gfx942"), choose_codegen("clang"))
     assert any("fma" in instruction for instruction in disassemble(built.code)) == fusion
+
+
+@triton.jit
+def logarithm(x):
+    tl.store(x, tl.log(tl.load(x)))
+
+
+@triton.jit
+def power(x):
+    tl.store(x, libdevice.pow(tl.load(x), tl.load(x + 1)))
+
+
+@triton.jit(noinline=True)
+def apart(value):
+    return value * value + 1
+
+
+@triton.jit
+def calls(x):
+    tl.store(x, apart(libdevice.lgamma(tl.load(x)) + libdevice.lgamma(tl.load(x + 1))))
+
+
+def by_both(case):
+    source = emit_llvm_ir(case.recipe(), "gfx942")
+    return [compile_ir(source, choose_codegen(name)).code for name in ("clang", "triton")]
+
+
+@pytest.mark.clang
+@pytest.mark.parametrize("fusion", [True, False])
+def test_both_generators_fuse_alike_inside_log_pow_and_tanh(fusion):
+    options = {"enable_fp_fusion": fusion}
+    for case in (
+        direct.written("", logarithm, "*fp32", options=options),
+        direct.written("", power, "*fp32", options=options),
+        direct.written("", direct.gelu, "*fp32 *fp32 i32", options=options, BLOCK=256),
+    ):
+        by_clang, by_triton = map(arithmetic, by_both(case))
+        assert by_clang == by_triton != {}, case.name
+
+
+@pytest.mark.clang
+def test_library_functions_are_inlined_and_a_noinline_one_is_called():
+    for code in by_both(direct.written("", calls, "*fp64")):
+        assert sum(instruction.startswith("s_swappc") for instruction in disassemble(code)) == 1

@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import pytest
 import torchext
 from support import kernels, tools
 from support.corpus import direct
+from torchext.compiler.foreign_ir import ForeignIr
 from torchext.errors import BuildError, UsageError
 
 PLAIN = """target triple = "amdgcn-amd-amdhsa"
@@ -89,6 +91,45 @@ def test_a_file_that_is_not_one_kernel_is_refused(tmp_path, data, wording):
     (tmp_path / "k.ll").write_bytes(data)
     with pytest.raises(UsageError, match=wording):
         torchext.compile_llvm_ir(tmp_path / "k.ll")
+
+
+@pytest.mark.parametrize("codegen", CODEGENS)
+def test_the_ir_of_older_tritons_builds(tmp_path, codegen):
+    resource = "ptr addrspace(8) @llvm.amdgcn.make.buffer.rsrc.p8.p1"
+    store = "void @llvm.amdgcn.raw.ptr.buffer.store.f32"
+    text = PLAIN.replace(
+        "store float %scaled, ptr addrspace(1) %at",
+        f"%0 = call {resource}(ptr addrspace(1) %at, i16 0, i32 %i, i32 159744)\n"
+        f"call {store}(float %scaled, ptr addrspace(8) %0, i32 0, i32 0, i32 0)",
+    ).replace("%n) #0 {", "%n) #0 {\nentry:")
+    text += f"declare {resource}(ptr addrspace(1), i16, i32, i32)\n"
+    text += f"declare {store}(float, ptr addrspace(8), i32, i32, i32)\n"
+    text += '!nvvm.annotations = !{!0}\n!0 = !{ptr @fill, !"kernel", i32 1}\n'
+    (tmp_path / "k.ll").write_text(text)
+    assert torchext.compile_llvm_ir(tmp_path / "k.ll", archs="gfx90a", codegen=codegen).targets == ("gfx90a",)
+
+
+@pytest.mark.parametrize(
+    ("values", "wording"),
+    [
+        ({"arch": ["amdgcn-amd-amdhsa", "gfx1030", ""]}, "wave size of 32, and gfx90a has 64"),
+        ({"shared": "1024"}, 'shared is "1024" in .*k.json'),
+        ({"global_scratch_size": -1}, "global_scratch_size is -1"),
+        ({"global_scratch_align": [8]}, r"global_scratch_align is \[8\]"),
+        ({"enable_fp_fusion": "false"}, "true or false"),
+    ],
+)
+def test_an_odd_value_beside_the_ir_is_understood_or_named(tmp_path, values, wording):
+    (tmp_path / "k.ll").write_text(PLAIN)
+    (tmp_path / "k.json").write_text(json.dumps({"name": "fill", "shared": 0, **values}))
+    with pytest.raises((BuildError, UsageError), match=wording):
+        torchext.compile_llvm_ir(tmp_path / "k.ll", archs="gfx90a")
+
+
+def test_ir_for_gfx12_loses_the_attributes_that_triton_removes_there(tmp_path):
+    path, _ = tritons_file("transpose", "gfx1100", tmp_path, with_metadata=True)
+    sources = ForeignIr.read(path).for_targets(("gfx1101", "gfx1200"))
+    assert ["amdgpu-no-workgroup-id-z" in each.text for each in sources] == [True, False]
 
 
 def test_the_command_writes_a_fat_kernel_or_a_pack(tmp_path):

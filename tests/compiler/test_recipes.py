@@ -9,15 +9,19 @@ import triton
 from triton import knobs
 from triton.language.extra.hip import utils as hip_utils
 
+from support import tools
 from support.kernels import compile_for, load, machine_code, source, square
 from torchext.compiler.build import ensure
 from torchext.compiler.codegen import choose_codegen
 from torchext.compiler.frontend import record
 from torchext.compiler.options import backend_of, gpu_target
 from torchext.compiler.recipe import Recipe
+from torchext.compiler.session import BuildSession
 from torchext.compiler.slices import build_slice
-from torchext.errors import PackError
+from torchext.errors import BuildError, PackError
 from torchext.store import Store
+from torchext.store.entry import RECIPES
+from torchext.targets import TARGETS
 
 EMBEDDED = choose_codegen("triton")
 
@@ -32,7 +36,7 @@ def test_the_front_end_runs_once_where_the_target_does_not_matter(monkeypatch):
     src, runs = source(), []
     make_ir = src.make_ir
     monkeypatch.setattr(src, "make_ir", lambda *args: runs.append(args) or make_ir(*args))
-    assert (len(record(src, "gfx90a", {}).sources), len(runs)) == (6, 1)
+    assert (len(record(src, "gfx90a", {}).sources), len(runs)) == (len(TARGETS), 1)
 
 
 def test_a_recipe_is_the_same_wherever_it_was_recorded():
@@ -132,6 +136,49 @@ def test_gluon_kernels_are_rebuilt_too(tmp_path):
 
     src = GluonASTSource(load(tmp_path, text).kernel, {"x": "*fp32"})
     assert rebuilt(src, "gfx90a", "gfx950") == machine_code(compile_for("gfx950", src).kernel)
+
+
+def test_an_invalid_module_on_another_target_is_a_refusal_and_prints_nothing(tmp_path, capfd):
+    text = """
+    from triton.experimental import gluon
+    from triton.experimental.gluon import language as gl
+
+    @gluon.jit
+    def kernel(x):
+        gl.store(x + gl.arange(0, 256, layout=gl.BlockedLayout([1], [64], [4], [0])), 0)
+    """
+    from triton.experimental.gluon._runtime import GluonASTSource
+
+    recipe = record(GluonASTSource(load(tmp_path, text).kernel, {"x": "*fp32"}), "gfx942", {})
+    assert "threads per warp" in recipe.rejections["gfx1100"]["message"]
+    assert str(tmp_path).encode() not in recipe.to_bytes()
+    assert capfd.readouterr().err == ""
+
+
+def test_a_recorded_kernel_that_a_target_cannot_compile_is_left_out_unless_it_is_asked_for(tmp_path):
+    text = """
+    @triton.jit
+    def cdna_only(x):
+        tl.store(x, tl.inline_asm_elementwise("v_mov_b64 $0, 1", "=v", [], tl.int64, True, 1))
+    """
+    recipe, store = record(source(load(tmp_path, text).cdna_only, "*i64"), "gfx942", {}), Store.open()
+    ensure(recipe, ["gfx942"], store, EMBEDDED).raise_failures()
+    pack = tmp_path / "out.pack"
+    built = tools.document("build", store.cache.path, "--arch", "mi250,mi300x", "-o", pack)
+    assert any("cdna_only is left out for gfx90a" in note for note in built["notes"])
+    assert "gfx90a: 0 of 1 kernels" in tools.torchext("verify", pack).stdout
+    with BuildSession(store, EMBEDDED) as session, pytest.raises(BuildError, match="built for gfx90a"):
+        session.submit(recipe, ["gfx90a"])
+        session.wait()
+
+
+def test_a_target_that_a_recipe_does_not_list_is_built_once_it_is_recorded_there():
+    store, recipe = Store.open(), record(source(), "gfx942", {})
+    failed = ensure(recipe, ["gfx942", "gfx1030"], store, EMBEDDED).failed
+    assert "front end was run for gfx1100, gfx1101" in str(failed["gfx1030"])
+    for target in ("gfx1030", "gfx1031"):
+        assert ensure(record(source(), target, {}), [target], store, choose_codegen()).built == (target,)
+    assert {"gfx1030", "gfx1031"} < Recipe.from_bytes(store.get(RECIPES, recipe.key)).sources.keys()
 
 
 @pytest.mark.parametrize("data", [b"", b"[]", b'{"format": 2}', b'{"format": 1, "identity": 3}'])

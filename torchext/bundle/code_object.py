@@ -17,20 +17,15 @@ _PROCESSORS = {
     0x4C: "gfx942",
     0x4F: "gfx950",
     0x41: "gfx1100",
+    0x46: "gfx1101",
+    0x43: "gfx1150",
+    0x4A: "gfx1151",
+    0x48: "gfx1200",
     0x4E: "gfx1201",
+    0x49: "gfx1250",
 }
 # Where each setting's two bits lie in the flags. They read: unsupported, either, off, on.
 _SETTINGS = {"sramecc": 10, "xnack": 8}
-
-# For one SIMD: vector registers a lane, the step in which a wave gets them, and waves at most.
-_SIMDS = {
-    "gfx908": (256, 4, 10),
-    "gfx90a": (512, 8, 8),
-    "gfx942": (512, 8, 8),
-    "gfx950": (512, 8, 8),
-    "gfx1100": (1536, 24, 16),
-    "gfx1201": (1536, 24, 16),
-}
 
 
 @dataclass(frozen=True)
@@ -89,14 +84,13 @@ class CodeObject:
     def occupancy(self, launch: Launch) -> int | None:
         """The waves a SIMD that registers and LDS allow: 0 if the kernel does not fit, None if not known."""
         processor = self.target.partition(":")[0]
-        if processor not in _SIMDS:
+        if processor not in TARGETS:
             return None
         kernel, target = self.kernel(launch.symbol), TARGETS[processor]
-        registers, step, most = _SIMDS[processor]
-        if not target.instinct and kernel.wave_size == 64:
-            registers, step = registers // 2, step // 2
-        limits = [most, registers // (math.ceil(max(kernel.vgprs, 1) / step) * step)]
-        if target.instinct:  # RDNA gives every wave its own scalar registers
+        # A SIMD hands out its vector registers in 64 blocks, which are half as deep for waves twice as wide.
+        block = target.vgprs * target.wave_size / kernel.wave_size / 64
+        limits = [target.waves, 64 // math.ceil(max(kernel.vgprs, 1) / block)]
+        if target.wave_size == 64:  # from gfx10 on, every wave has its own scalar registers
             limits.append(800 // max(kernel.sgprs, 1))
         if lds := kernel.static_lds + launch.lds:
             # Four SIMDs share the LDS of one compute unit, or on RDNA that of a pair.

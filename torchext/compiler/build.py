@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torchext.bundle import Bundle, Slice
 from torchext.compiler.codegen import Codegen
 from torchext.compiler.recipe import Recipe
-from torchext.errors import BuildError, BundleError, TorchextError
+from torchext.errors import BuildError, BundleError, PackError, TorchextError
 from torchext.store import Store
 from torchext.store.entry import KERNELS, RECIPES
 
@@ -53,12 +54,18 @@ def ensure(
     wanted = sorted(set(targets))
     empty = Bundle(recipe.name, recipe.signature, ())
     built, failed = empty, {}
+
+    def held() -> Bundle:
+        """A refusal that came after the front end is tried again: who asks for that slice gets the error."""
+        bundle = look_up(recipe.key, wanted, store, codegen, recipe.identity.options) or empty
+        return bundle.only([*bundle.targets, *(bundle.rejections.keys() - recipe.sources.keys())])
+
     with ExitStack() as locks:
-        found = look_up(recipe.key, wanted, store, codegen) or empty
+        found = held()
         if lacking := _lacking(found, wanted):
             for target in lacking:
                 locks.enter_context(store.cache.lock(f"{lock_scope} {recipe.key} {target}"))
-            found = look_up(recipe.key, wanted, store, codegen) or empty
+            found = held()
         for target in _lacking(found, wanted):
             try:
                 built = built.merge(_answer(recipe, target, codegen, builder))
@@ -71,17 +78,43 @@ def ensure(
                 built, failed = empty, {**failed, **dict.fromkeys(answered(built), error)}
         # What this cache holds must be rebuildable without the packs that were in use when it was filled.
         home = store.cache if answered(built) else store
-        if (answered(built) or answered(found)) and home.get(RECIPES, recipe.key) is None:
-            store.cache.put(RECIPES, recipe.key, recipe.to_bytes())
+        if answered(built) or answered(found):
+            _keep_recipe(recipe, home.get(RECIPES, recipe.key), store)
     return KernelResult(found.merge(built), answered(built), answered(found), failed)
 
 
-def look_up(key: str, targets: Iterable[str], store: Store, codegen: Codegen) -> Bundle | None:
-    """What the store has for `targets`, each from the best tier that has it."""
+def _keep_recipe(recipe: Recipe, stored: bytes | None, store: Store) -> None:
+    """A stored recipe gains the targets that it did not list."""
+    data = recipe.to_bytes()
+    if stored is not None and stored != data:
+        with suppress(PackError):
+            data = Recipe.from_bytes(stored).extended_by(recipe).to_bytes()
+    if data != stored:
+        store.cache.put(RECIPES, recipe.key, data)
+
+
+def without_stale(bundle: Bundle, options: Mapping[str, Any]) -> Bundle:
+    """clang once flushed denormals where Triton ignores `allow_flush_denorm`. Those slices are misses."""
+    if not options.get("allow_flush_denorm"):
+        return bundle
+    from torchext.compiler.lowering import flushes_denormals
+
+    def sound(each: Slice) -> bool:
+        return (
+            not each.producer.startswith("clang") or "keeps_denormals" in each.metadata or flushes_denormals()
+        )
+
+    return replace(bundle, slices=tuple(filter(sound, bundle.slices)))
+
+
+def look_up(
+    key: str, targets: Iterable[str], store: Store, codegen: Codegen, options: Mapping[str, Any] | None = None
+) -> Bundle | None:
+    """What the store has for `targets`, each from the best tier that has it. `options` are the kernel's."""
     found, lacking = None, list(targets)
     for data in store.find(KERNELS, key):
         with suppress(BundleError):
-            bundle = Bundle.from_bytes(data).only(lacking)
+            bundle = without_stale(Bundle.from_bytes(data).only(lacking), options or {})
             bundle = replace(bundle, slices=tuple(filter(codegen.accepts, bundle.slices)))
             found = bundle.merge(found) if found else bundle
             if not (lacking := _lacking(found, lacking)):
@@ -100,7 +133,7 @@ def add_to_cache(key: str, bundle: Bundle, store: Store, codegen: Codegen) -> No
 
 
 def answered(bundle: Bundle) -> tuple[str, ...]:
-    """The targets that have a slice, or a refusal by Triton's front end."""
+    """The targets that have a slice, or a refusal by Triton."""
     return (*bundle.targets, *bundle.rejections)
 
 

@@ -3,17 +3,19 @@
 import json
 import re
 import warnings
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torchext.bundle import Launch, Signature
 from torchext.compiler.llvm_ir import LlvmIr
+from torchext.compiler.respell import attributes_of
 from torchext.errors import BuildError, UsageError
-from torchext.targets import TARGETS
+from torchext.targets import target_like
 
 _KERNEL = re.compile(r'^define [^@\n]*amdgpu_kernel void @"?([\w.$]+)"?\((.*)\)([^)\n]*)\{', re.MULTILINE)
+_PROCESSOR = re.compile(r"gfx[0-9a-f]{3,4}\b")  # Triton 2 lists it between the triple and the features
+_METADATA = {"shared": int, "global_scratch_size": int, "global_scratch_align": int, "enable_fp_fusion": bool}
 _SCALARS = {"half": "fp16", "bfloat": "bf16", "float": "fp32", "double": "fp64"}
 # What shows that IR was lowered for one wave size. 0x27000 and 0x31027000 are buffer descriptors' flags.
 _WAVE_EVIDENCE = {
@@ -41,22 +43,19 @@ class ForeignIr:
 
     @classmethod
     def read(cls, path: Path, *, wave_size: int | None = None, lds: int | None = None) -> "ForeignIr":
-        text = _read_text(path)
+        # Triton 2 gave AMD kernels NVIDIA's mark too, for which LLVM now changes the calling convention.
+        text = re.sub(r"^!nvvm\.annotations = .*\n", "", _read_text(path), flags=re.MULTILINE)
         kernels = _KERNEL.findall(text)
         if len(kernels) != 1:
             raise UsageError(
                 f"{path} defines {len(kernels)} amdgpu_kernel functions, and a fat kernel holds one"
             )
         symbol, parameters, trailer = kernels[0]
-        groups = [
-            re.search(rf"^attributes {group} = .*", text, re.MULTILINE)
-            for group in re.findall(r"#\d+", trailer)
-        ]
-        attributes = " ".join([trailer, *(group[0] for group in groups if group)])
+        attributes = attributes_of(trailer, text)
         threads = re.search(r'"amdgpu-flat-work-group-size"="\d+, ?(\d+)"', attributes)
         metadata = _triton_metadata(path, symbol)
-        origin = _origin(text, attributes) or metadata.get("arch")
-        shown = TARGETS[origin].wave_size if origin in TARGETS else _evident_wave_size(text)
+        origin = _origin(text, attributes) or next(iter(_PROCESSOR.findall(str(metadata.get("arch")))), None)
+        shown = target_like(origin).wave_size if origin else _evident_wave_size(text)
         if wave_size not in (None, *([shown] if shown else [32, 64])):
             raise UsageError(f"a wave size of {wave_size} was given, and {path} needs {shown or '32 or 64'}")
         if lds is None:
@@ -95,7 +94,7 @@ class ForeignIr:
         return [self._retargeted(target) for target in targets]
 
     def _misfit(self, target: str, targets: tuple[str, ...]) -> str | None:
-        wave_size, lds = TARGETS[target].wave_size, TARGETS[target].lds
+        wave_size, lds = target_like(target).wave_size, target_like(target).lds
         if self.wave_size not in (None, wave_size):
             return f"it was lowered for a wave size of {self.wave_size}, and {target} has {wave_size}"
         if self.wave_size is None and (use := _USES_WAVES.search(self.text)):
@@ -111,17 +110,19 @@ class ForeignIr:
         return None
 
     def _retargeted(self, target: str) -> LlvmIr:
-        text = self.text
+        text, facts = self.text, target_like(target)
         if target != self.origin:
             text = re.sub(r' "target-(?:cpu|features)"="[^"]*"', "", text)
             text = re.sub(
                 r'^target triple = "amdgpu[^-]*-', 'target triple = "amdgcn-', text, flags=re.MULTILINE
             )
+            if target.startswith("gfx12"):  # Y and Z share a register there, and must be told apart
+                text = re.sub(r' "amdgpu-no-workgroup-id-[xyz]"', "", text)
         launch = Launch(
             self.symbol,
-            warps=self.threads // TARGETS[target].wave_size,
-            wave_size=TARGETS[target].wave_size,
-            lds=TARGETS[target].lds if self.lds is None else self.lds,
+            warps=self.threads // facts.wave_size,
+            wave_size=facts.wave_size,
+            lds=facts.lds if self.lds is None else self.lds,
             scratch=self.metadata.get("global_scratch_size") or 0,
             scratch_align=self.metadata.get("global_scratch_align") or 1,
         )
@@ -147,15 +148,24 @@ def _read_text(path: Path) -> str:
 
 
 def _triton_metadata(path: Path, symbol: str) -> dict[str, Any]:
-    with suppress(OSError, ValueError):
-        document = json.loads(path.with_suffix(".json").read_bytes())
-        if (
-            isinstance(document, dict)
-            and document.get("name") == symbol
-            and type(document.get("shared")) is int
-        ):
-            return document
-    return {}
+    """A file that names no kernel, or another, is not about this one."""
+    path = path.with_suffix(".json")
+    try:
+        document = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, RecursionError, ValueError) as error:
+        warnings.warn(f"{path} cannot be read, and is not used: {error}", stacklevel=2)
+        return {}
+    if not isinstance(document, dict) or document.get("name") != symbol:
+        return {}
+    for name, kind in _METADATA.items():
+        if (value := document.get(name)) is not None and not (type(value) is kind and 0 <= value < 1 << 32):
+            raise UsageError(
+                f"{name} is {json.dumps(value):.80} in {path}",
+                hint="give " + ("true or false" if kind is bool else "a whole number of bytes"),
+            )
+    return document
 
 
 def _origin(text: str, attributes: str) -> str | None:

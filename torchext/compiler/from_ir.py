@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 
 from torchext.bundle import Bundle, Slice
 from torchext.compiler import build
@@ -12,6 +13,7 @@ from torchext.compiler.foreign_ir import ForeignIr
 from torchext.compiler.identity import triton_build
 from torchext.compiler.llvm_ir import LlvmIr
 from torchext.compiler.recipe import Identity
+from torchext.compiler.respell import FLUSH, with_wide_buffer_sizes
 from torchext.compiler.workers import LocalWorkers, usable_cores
 from torchext.errors import BuildError, TorchextError
 from torchext.store import Store
@@ -25,7 +27,8 @@ def build_from_ir(
     digest = hashlib.sha256(repr(source).encode()).hexdigest()
     key = Identity(source.symbol, triton_build(), f"llvm:{digest}", {}, {}, {}).key
     with store.cache.lock(f"build {key}"):
-        found = build.look_up(key, targets, store, codegen) or Bundle(source.symbol, source.signature, ())
+        found = build.look_up(key, targets, store, codegen, {"allow_flush_denorm": FLUSH in source.text})
+        found = found or Bundle(source.symbol, source.signature, ())
         lacking = [each for each in retargeted if each.target not in found.targets]
         built = Bundle(source.symbol, source.signature, _compile_all(lacking, codegen))
         if lacking:
@@ -42,7 +45,7 @@ def _compile_all(sources: list[LlvmIr], codegen: Codegen) -> tuple[Slice, ...]:
                 except BuildError:
                     if codegen.name == "clang":
                         raise
-            return workers.call(_compile, source, codegen)
+            return workers.call(_compile, replace(source, text=with_wide_buffer_sizes(source.text)), codegen)
         except TorchextError as error:
             raise build.build_error(
                 [(source.launch.symbol, source.target, _explained(error, source))]

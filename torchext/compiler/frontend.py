@@ -9,7 +9,7 @@ from torchext.compiler.exclusive import quietly
 from torchext.compiler.options import resolve_options
 from torchext.compiler.recipe import Recipe
 from torchext.compiler.request import Request
-from torchext.compiler.trace import trace_front_end
+from torchext.compiler.trace import diagnostics_as_errors, trace_front_end
 from torchext.targets import TARGETS
 
 
@@ -29,7 +29,7 @@ def recipe_of(request: Request) -> Recipe:
             options = resolve_options(request.identity.options, target, libraries)
             trace = next((trace for trace in distinct if trace.holds_for(target, options)), None)
             if trace is None:
-                with quietly():
+                with quietly(), diagnostics_as_errors():
                     distinct.append(trace := trace_front_end(request.src, target, options))
         except Exception as error:  # what another target makes of the kernel must not fail this one
             rejections[target] = {"type": type(error).__name__, "message": str(error)}
@@ -47,5 +47,5 @@ def recipe_of(request: Request) -> Recipe:
         libraries={
             name: base64.b64encode(Path(path).read_bytes()).decode() for name, path in libraries.items()
         },
-        limit=f"it reads {request.opaque}, which may differ on another GPU" if request.opaque else "",
+        restriction=f"it reads {request.opaque}, which may differ on another GPU" if request.opaque else "",
     )

@@ -20,9 +20,18 @@ from torchext.compiler.llvm_ir import LlvmIr
 from torchext.compiler.memory_file import memory_file
 from torchext.compiler.options import backend_of, gpu_target, resolve_options
 from torchext.compiler.recipe import Recipe
+from torchext.compiler.respell import FLUSH
 from torchext.compiler.trace import new_context
 from torchext.compiler.variables import variables_set_to
 from torchext.errors import BuildError
+
+_PROBE = """define amdgpu_kernel void @probe(ptr addrspace(1) %out, float %x) {} {{
+  %y = call float @llvm.log.f32(float %x)
+  store float %y, ptr addrspace(1) %out
+  ret void
+}}
+declare float @llvm.log.f32(float)
+"""
 
 
 def emit_llvm_ir(recipe: Recipe, target: str) -> LlvmIr:
@@ -65,6 +74,25 @@ def target_features(target: str) -> tuple[str, ...]:
     """The features that Triton's `make_amdgcn` gives its LLVM. Before 3.9 it turns off true 16-bit code."""
     mentions = inspect.getsource(inspect.getmodule(backend_of(target)))  # type: ignore[arg-type]
     return ("-real-true16",) if target.startswith("gfx11") and "-real-true16" in mentions else ()
+
+
+@functools.cache
+def flushes_denormals() -> bool:
+    """Does `allow_flush_denorm` do anything? Triton 3.8 writes it as an attribute that its LLVM ignores."""
+    return _probe(FLUSH) != _probe()
+
+
+@functools.cache
+def fuses_expansions() -> bool:
+    """Does fusion reach the multiplies and adds that LLVM itself makes of `log` or `exp`? Not from 3.9."""
+    return _probe(fusion=True) != _probe()
+
+
+@functools.cache
+def _probe(attribute: str = "", fusion: bool = False) -> str:
+    llvm.init_targets()
+    pipeline = _Pipeline("gfx942", {"enable_fp_fusion": fusion}, {}, "triton")
+    return str(pipeline.run(_PROBE.format(attribute), after="llir", last="amdgcn"))
 
 
 def link(relocatable: bytes) -> bytes:

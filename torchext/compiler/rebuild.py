@@ -73,7 +73,7 @@ def _submit_recipes(
         recipe = Recipe.from_bytes(data)
         if recipe.identity.triton == triton_build():
             count += 1
-            session.submit(recipe, targets)
+            session.submit(recipe, targets, recorded=True)
         else:
             foreign[key] = recipe.identity.triton
     return count, foreign

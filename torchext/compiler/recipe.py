@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -55,7 +55,7 @@ class Recipe:
     sources: Mapping[str, str]  # target -> the front end's output, as MLIR text
     rejections: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # target -> type and message
     libraries: Mapping[str, str] = field(default_factory=dict)  # the user's device libraries, in base64
-    limit: str = ""
+    restriction: str = ""  # why it can hold for no target but those where it was recorded
 
     @property
     def key(self) -> str:
@@ -65,8 +65,21 @@ class Recipe:
     def name(self) -> str:
         return self.identity.name
 
+    @property
+    def limit(self) -> str:
+        listed = ", ".join(sorted({*self.sources, *self.rejections}))
+        return self.restriction or f"Triton's front end was run for {listed} only when it was recorded"
+
     def covers(self, target: str) -> bool:
         return target in self.sources or target in self.rejections
+
+    def extended_by(self, other: "Recipe") -> "Recipe":
+        """With the targets that only `other`, a recipe of the same key, covers."""
+        sources = {target: text for target, text in other.sources.items() if not self.covers(target)}
+        rejections = {target: why for target, why in other.rejections.items() if not self.covers(target)}
+        return replace(
+            self, sources={**self.sources, **sources}, rejections={**self.rejections, **rejections}
+        )
 
     def to_bytes(self) -> bytes:
         sharers: dict[str, list[str]] = {}
@@ -80,7 +93,7 @@ class Recipe:
             "sources": [{"targets": targets, "text": text} for text, targets in sharers.items()],
             "rejections": self.rejections,
             "libraries": self.libraries,
-            "limit": self.limit,
+            "limit": self.restriction,
         }
         return _canonical(document).encode()
 

@@ -4,7 +4,7 @@ import hashlib
 from collections import namedtuple
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from triton import knobs
 from triton.compiler import ASTSource
@@ -13,9 +13,11 @@ from torchext.compiler.fingerprint import Fingerprint, Opaque
 from torchext.compiler.identity import triton_build
 from torchext.compiler.options import backend_of, parse_options, user_libraries
 from torchext.compiler.recipe import Identity
-from torchext.compiler.trace import Trace, trace_front_end
 from torchext.compiler.variables import read_variables
 from torchext.errors import BuildError
+
+if TYPE_CHECKING:
+    from torchext.compiler.trace import Trace
 
 _Specialisation = namedtuple("_Specialisation", ["constants", "signature"])
 ASSUMPTIONS = {("tt.divisibility", 16): ":16", ("tt.pointer_range", 32): ":2g"}
@@ -42,8 +44,10 @@ class Request:
         self.identity = self._identify()
 
     @cached_property
-    def trace(self) -> Trace:
-        """The front end's result for this target. A hit does not need it."""
+    def trace(self) -> "Trace":
+        """The front end's result for this target. A hit needs neither it nor what it imports."""
+        from torchext.compiler.trace import trace_front_end
+
         return trace_front_end(self.src, self.target, self.options)
 
     @property
@@ -64,9 +68,10 @@ class Request:
         return "".join(ASSUMPTIONS.get(tuple(each), "") for each in sorted(self.src.attrs.get(path, ())))
 
     def _needs_stock_pipeline(self) -> str | None:
-        if knobs.runtime.add_stages_inspection_hook is not None:
+        if getattr(knobs.runtime, "add_stages_inspection_hook", None) is not None:
             return "another tool changes Triton's stages through add_stages_inspection_hook"
-        if self.options.instrumentation_mode or getattr(backend_of(self.target), "instrumentation", None):
+        mode = getattr(self.options, "instrumentation_mode", None)
+        if mode or getattr(backend_of(self.target), "instrumentation", None):
             return "Triton's instrumentation is on"
         if self.options.arch != self.target:
             return f"its options name {self.options.arch} and its target {self.target}"

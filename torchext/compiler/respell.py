@@ -6,6 +6,7 @@ from torchext.compiler.literals import FORMATS, NEW_LITERAL, respell_literal
 from torchext.errors import BuildError
 
 TRIPLE = "amdgcn-amd-amdhsa"
+FLUSH = '"denormal-fp-math-f32"="preserve-sign"'  # how Triton writes allow_flush_denorm
 
 _LITERAL = re.compile(rf"(?<![\w.$%@!#+-])(?:{NEW_LITERAL})(?![\w.])")
 # Strings and comments are matched only to be passed over.
@@ -14,6 +15,12 @@ _TOKEN = re.compile(
 )
 _MAY_HOLD_LITERAL = re.compile(rf"^.*(?:{'|'.join(FORMATS)}).*$", re.MULTILINE)
 _ARITHMETIC = re.compile(r"^(\s+%\S+ = f(?:add|sub|mul)) ", re.MULTILINE)
+# A definition that is no kernel: all that comes before its attributes, and the rest of the line.
+_FUNCTION = re.compile(
+    r'^(define (?![^@\n]*amdgpu_kernel)[^@\n]*@(?:"[^"]*"|[^(\n]+)\((?:[^()\n]|\((?:[^()\n]|\([^()\n]*\))*\))*\)'
+    r"(?: (?:local_)?unnamed_addr)?(?: addrspace\(\d+\))?)(.*)",
+    re.MULTILINE,
+)
 _VMCNT_0 = 0x0F70  # on gfx9: wait for every vector memory operation, and for no other counter
 _FP_ENVIRONMENT = re.compile(r"denormal_fpenv\(([^)]*)\)")
 
@@ -40,10 +47,37 @@ def respell(text: str, llvm_major: int, *, contract: bool) -> str:
     text = _MAY_HOLD_LITERAL.sub(lambda line: _respell_literals(line[0]), text)
     if llvm_major < 23:
         text = _FP_ENVIRONMENT.sub(_denormal_attributes, text)
+    if llvm_major >= 22:
+        text = with_wide_buffer_sizes(text)
     for first_release, pattern, replacement in _SPELLINGS:
         if llvm_major < first_release:
             text = re.sub(pattern, replacement, text)
     return _ARITHMETIC.sub(r"\1 contract ", text) if contract else text
+
+
+def with_inlining(text: str) -> str:
+    """Triton's back end first inlines each function that is not `noinline`. AMDGPU's does, if told to."""
+
+    def marked(function: re.Match[str]) -> str:
+        noinline = re.search(r"\bnoinline\b", attributes_of(function[2], text))
+        return function[0] if noinline else f"{function[1]} alwaysinline{function[2]}"
+
+    return _FUNCTION.sub(marked, text)
+
+
+def attributes_of(trailer: str, text: str) -> str:
+    """What follows a function's parameters, and the attribute groups that it names."""
+    groups = [re.search(rf"^attributes {n} = .*", text, re.MULTILINE) for n in re.findall(r"#\d+", trailer)]
+    return " ".join([trailer, *(group[0] for group in groups if group)])
+
+
+def with_wide_buffer_sizes(text: str) -> str:
+    """For IR from before LLVM 22, where a buffer's size was 32 bits wide. LLVM does not upgrade it."""
+    call = r"^(\s*%([\w.]+) = .*make\.buffer\.rsrc.*, i16[^,]*, )i32 (?:noundef )?([^,]+),"
+    text = re.sub(call, r"%size.of.\2 = zext i32 \3 to i64\n\1i64 %size.of.\2,", text, flags=re.MULTILINE)
+    return re.sub(
+        r"^(declare .*make\.buffer\.rsrc.*, i16[^,]*, )i32(?=[^,)]*,)", r"\1i64", text, flags=re.MULTILINE
+    )
 
 
 def has_async_copies(text: str) -> bool:

@@ -2,12 +2,14 @@
 
 import functools
 import os
+import re
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from torchext.bundle import Bundle
 from torchext.compiler import build
@@ -26,11 +28,15 @@ from torchext.store import Store, write_pack
 from torchext.store.entry import KERNELS, RECIPES
 from torchext.targets import Profile, targets_of
 
+# How Triton's passes and its LLVM refuse a kernel, unlike a failure of clang, a worker or the disk.
+_REFUSAL = re.compile(r"Triton failed with RuntimeError|LLVM ERROR: (?!out of memory|IO failure)")
+
 
 @dataclass
 class _Kernel:
     name: str
     has_recipe: bool = True
+    options: Mapping[str, Any] = field(default_factory=dict)
     asked: set[str] = field(default_factory=set)
     built: set[str] = field(default_factory=set)
     slices: dict[str, tuple[int, str]] = field(default_factory=dict)  # size and producer
@@ -84,21 +90,26 @@ class BuildSession:
         self._workers.close()
         self._threads.shutdown()
 
-    def submit(self, recipe: Recipe, targets: Iterable[str], *, built: bool = False) -> None:
+    def submit(
+        self, recipe: Recipe, targets: Iterable[str], *, built: bool = False, recorded: bool = False
+    ) -> None:
         """Queue the slices that were not asked for before. Any thread may call this.
 
-        `built` says that another process of this build has just put them in the store.
+        `built` says that another process of this build has just put them in the store. `recorded` says that
+        another GPU asked for the kernel, so that a target on which Triton cannot compile it is left out.
         """
         if self._shard and int(recipe.key[-8:], 16) % self._shard[1] != self._shard[0]:
             return
         with self._lock:
-            kernel = self._kernels.setdefault(recipe.key, _Kernel(recipe.name))
+            kernel = self._kernels.setdefault(
+                recipe.key, _Kernel(recipe.name, options=recipe.identity.options)
+            )
             wanted = set(targets)
             kernel.built.update(wanted if built else ())
             if new := sorted(wanted - kernel.asked):
                 kernel.asked.update(new)
                 self._total += len(new)
-                self._pending.append(self._threads.submit(self._build, recipe, new))
+                self._pending.append(self._threads.submit(self._build, recipe, new, recorded))
 
     def add_llvm_ir(self, source: ForeignIr, targets: Sequence[str]) -> Bundle:
         key, result = build_from_ir(source, targets, self.store, self.codegen)
@@ -161,19 +172,33 @@ class BuildSession:
             seconds=time.monotonic() - self._started,
         )
 
-    def _build(self, recipe: Recipe, targets: list[str]) -> None:
+    def _build(self, recipe: Recipe, targets: list[str], recorded: bool) -> None:
         builder = functools.partial(self._workers.call, build.build_here)
         result = build.ensure(recipe, targets, self.store, self.codegen, builder)
+        refusals = self._refusals(recipe.key, result.failed) if recorded and result.failed else {}
+        if refusals:  # kept, as the front end's are, so that a node's miss has its true reason
+            refused = Bundle(recipe.name, recipe.signature, (), refusals)
+            build.add_to_cache(recipe.key, refused, self.store, self.codegen)
+            result = replace(result, bundle=result.bundle.merge(refused))
         with self._lock:
             self._take(recipe.key, result)
             for target, error in result.failed.items():
-                if recipe.covers(target):
-                    self._failures.append((recipe.name, target, error))
-                else:
+                if not recipe.covers(target):
                     self._left_out.add((recipe.key, target))
                     self.note(f"{recipe.name} is left out for {target}, so record it there: {recipe.limit}")
+                elif target not in refusals:
+                    self._failures.append((recipe.name, target, error))
             self._done += len(targets)
             self.progress.update("slices", self._done, self._total)
+
+    def _refusals(self, key: str, failed: Mapping[str, TorchextError]) -> dict[str, dict[str, str]]:
+        """Where Triton cannot compile the kernel, and neither generator ever has."""
+        held = build.look_up(key, failed, self.store, Codegen("auto", None))
+        return {
+            target: {"type": "RuntimeError", "message": "\n".join([error.message, *error.evidence[:1]])}
+            for target, error in failed.items()
+            if _REFUSAL.search(str(error)) and not (held and target in held.targets)
+        }
 
     def _take(self, key: str, result: build.KernelResult) -> None:
         kernel = self._kernels[key]
@@ -185,7 +210,7 @@ class BuildSession:
                 self.note(f"{kernel.name} for {each.target} is by {each.producer}: {note}")
         for target, why in result.bundle.rejections.items():
             cause = why["message"].strip().rpartition("\n")[2]
-            self.note(f"Triton refuses a config of {kernel.name} on {target}, as a node would: {cause}")
+            self.note(f"a config of {kernel.name} is left out for {target}, where Triton refuses it: {cause}")
 
     def _build_helper(self) -> None:
         try:
@@ -198,7 +223,7 @@ class BuildSession:
             yield kind, key, self._stored(kind, key)
         for key, kernel in self._kernels.items():
             if targets := {*kernel.slices, *kernel.rejections}:
-                bundle = build.look_up(key, targets, self.store, self.codegen)
+                bundle = build.look_up(key, targets, self.store, self.codegen, kernel.options)
                 if bundle is None or set(build.answered(bundle)) != targets:
                     raise self._lost(kernel.name)
                 yield KERNELS, key, bundle.to_bytes()

@@ -9,7 +9,7 @@ from torchext.compiler.identity import triton_version
 from torchext.compiler.llvm_ir import LlvmIr
 from torchext.compiler.pressure import Pressure
 from torchext.compiler.recipe import Recipe
-from torchext.compiler.respell import has_async_copies, respell, with_plain_copies
+from torchext.compiler.respell import FLUSH, has_async_copies, respell, with_inlining, with_plain_copies
 from torchext.compiler.toolchain import Toolchain
 from torchext.errors import BuildError
 
@@ -35,7 +35,7 @@ def _by_clang_alone(source: LlvmIr, toolchain: Toolchain) -> Slice:
         try:
             return _by_clang(source, toolchain)
         except BuildError:
-            if not has_async_copies(source.text):
+            if source.target != "gfx950" or not has_async_copies(source.text):
                 raise
         built = _by_clang(replace(source, text=with_plain_copies(source.text)), toolchain)
         return _noted(built, "it lacks Triton's asynchronous copies, so each wait is for all of them")
@@ -52,9 +52,15 @@ def _by_triton(source: LlvmIr) -> Slice:
 
 
 def _by_clang(source: LlvmIr, toolchain: Toolchain) -> Slice:
-    text = respell(source.text, toolchain.major, contract=source.options["enable_fp_fusion"])
-    relocatable = toolchain.compile(text, source.target, lowering.target_features(source.target))
-    return _checked(lowering.link(relocatable), source, toolchain.producer)
+    """clang is told whatever Triton's back end would do to the same IR, so that both compute the same."""
+    fusion = source.options["enable_fp_fusion"]
+    ignores_flush = FLUSH in source.text and not lowering.flushes_denormals()
+    text = source.text.replace(FLUSH, '"denormal-fp-math-f32"="ieee"') if ignores_flush else source.text
+    text = respell(with_inlining(text), toolchain.major, contract=fusion)
+    features = lowering.target_features(source.target)
+    relocatable = toolchain.compile(text, source.target, features, fusion and lowering.fuses_expansions())
+    built = _checked(lowering.link(relocatable), source, toolchain.producer)
+    return replace(built, metadata={**built.metadata, "keeps_denormals": True}) if ignores_flush else built
 
 
 def _checked(code: bytes, source: LlvmIr, producer: str) -> Slice:

@@ -41,16 +41,25 @@ class Toolchain:
     def producer(self) -> str:
         return f"clang {self.version}"
 
-    def compile(self, text: str, target: str, features: Sequence[str] = (), optimise: bool = False) -> bytes:
-        """A relocatable object. Triton's IR is optimised already, so by default only the back end runs."""
-        flags = [
+    def compile(self, text: str, target: str, features: Sequence[str] = (), fuse_all: bool = False) -> bytes:
+        """A relocatable object. Triton's IR is optimised already, so only the back end runs.
+
+        `fuse_all` also fuses the multiplies and adds that the back end makes, which no flag in IR reaches.
+        """
+        command = [
+            self.clang,
             *("--no-default-config", "-target", TRIPLE, f"-mcpu={target}", "-nogpulib", "-O3"),
             *("-mcode-object-version=5", "-fverify-intermediate-code", "-fno-crash-diagnostics"),
             *("-fno-addrsig", "-fdebug-compilation-dir=.", "-mllvm", "-trap-unreachable", "-w"),
-            *(() if optimise else ("-Xclang", "-disable-llvm-passes")),
+            *("-Xclang", "-disable-llvm-passes", "-c", "-o", "-"),
             *(flag for feature in features for flag in ("-Xclang", "-target-feature", "-Xclang", feature)),
         ]
-        return run_tool([self.clang, *flags, "-c", "-x", "ir", "-", "-o", "-"], text.encode(), self.producer)
+        if not fuse_all:
+            return run_tool([*command, "-x", "ir", "-"], text.encode(), self.producer)
+        # clang takes -ffp-contract only for source code, so the IR is linked into an empty C file.
+        bitcode = run_tool([*command, "-emit-llvm", "-x", "ir", "-"], text.encode(), self.producer)
+        linked = ("-Xclang", "-mlink-bitcode-file", "-Xclang", "/dev/stdin", "-x", "c", os.devnull)
+        return run_tool([*command, "-ffp-contract=fast", *linked], bitcode, self.producer)
 
     def knows(self, target: str) -> bool:
         try:

@@ -4,6 +4,7 @@ The front end learns of its target in three ways: the options, the back end's he
 the active driver (`tl.target_info`). Another target that gives the same answers gets the same output.
 """
 
+import os
 import re
 import threading
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from triton.compiler.compiler import filter_traceback
 from triton.runtime import driver
 
 from torchext.compiler.exclusive import exclusively
+from torchext.compiler.memory_file import memory_file
 from torchext.compiler.options import backend_of, gpu_target
 from torchext.patching import Patches
 
@@ -85,6 +87,35 @@ def trace_front_end(src: Any, target: str, options: Any) -> Trace:
         filter_traceback(error)
         return Trace("", error, answers)
     return Trace(_GENERATED_MODULE.sub("inductor", _DIRECTORY.sub("", str(module))), None, answers)
+
+
+@contextmanager
+def diagnostics_as_errors() -> Iterator[None]:
+    """MLIR prints why a module is invalid. For a target that nobody asked about, this raises it instead."""
+    tracing_thread = threading.get_ident()
+
+    def silenced(original: Callable[[Any], bool]) -> Callable[[Any], bool]:
+        def verify(module: Any) -> bool:
+            if threading.get_ident() != tracing_thread:
+                return original(module)
+            with memory_file(b"") as path, open(path, "wb") as said, open(os.dup(2), "wb") as stderr:
+                try:
+                    os.dup2(said.fileno(), 2)
+                    valid = original(module)
+                finally:
+                    os.dup2(stderr.fileno(), 2)
+                text = path.read_text(errors="replace")
+                if valid:
+                    stderr.write(text.encode())  # a warning, or another thread's
+                    return True
+            # The first error, without its place and the source line that follows it.
+            raise RuntimeError(re.split(r"\n(?=\s|\S+: |$)", text.partition("error: ")[2])[0])
+
+        return verify
+
+    with exclusively(), Patches() as patches:
+        patches.wrap(ir.module, "verify", silenced)
+        yield
 
 
 @contextmanager

@@ -9,9 +9,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torchext import needs
 from torchext.errors import BuildError
 from torchext.inductor.fleet import fleet
-from torchext.inductor.internals import private
+from torchext.inductor.internals import is_available, private
 from torchext.patching import Patches
 from torchext.runtime import hook
 from torchext.targets import TARGETS, targets_of
@@ -37,11 +38,11 @@ def attach(patches: Patches) -> None:
         def save_gpu_kernel(tuner: Any, stream: Any, launcher: Any, *args: Any, **kwargs: Any) -> None:
             original(tuner, stream, launcher, *args, **kwargs)
             wanted = private("_inductor.config").aot_inductor.emit_multi_arch_kernel
-            if not wanted or not hasattr(launcher.bin, "recipe"):
+            if not (wanted and hasattr(launcher.bin, "recipe") and is_available(needs.AOTI_BUNDLES)):
                 return
-            if not kernels:  # not before, because that module imports setuptools
-                name, needs = "compile_multiarch_bundle_from_llvm_ir", ["llvm_ir_path", "output_bundle_path"]
-                attached.wrap(private("_inductor.rocm_multiarch_utils"), name, bundling, needs)
+            if not kernels:
+                name = "compile_multiarch_bundle_from_llvm_ir"
+                attached.wrap(private("_inductor.rocm_multiarch_utils"), name, bundling)
             saved = private("_inductor.codecache").CudaKernelParamCache.get(
                 tuner.inductor_meta["kernel_name"]
             )
@@ -52,7 +53,7 @@ def attach(patches: Patches) -> None:
     attached = Patches()
     patches.on_undo(attached.undo)
     autotuner = private("_inductor.runtime.triton_heuristics").CachingAutotuner
-    patches.wrap(autotuner, "save_gpu_kernel", noting, ["stream", "launcher"])
+    patches.wrap(autotuner, "save_gpu_kernel", noting)
 
 
 def multiarch_bundle(kernel: Any, targets: Sequence[str]) -> bytes:

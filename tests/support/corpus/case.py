@@ -1,3 +1,4 @@
+import collections
 import os
 import re
 import subprocess
@@ -48,11 +49,34 @@ def written(kind, fn, types, name=None, options=None, **constants):
 
 def disassemble(code):
     """The instructions up to the last s_endpgm; padding follows it."""
-    from torchext.compiler.toolchain import find_tool
-
-    command = [find_tool("llvm-objdump"), "--disassemble", "-"]
-    listing = subprocess.run(command, input=code, capture_output=True, check=True).stdout.decode()
+    listing = _objdump(code, "--disassemble")
     instructions = re.findall(r"^\t(\w+.*?)\s*//", listing, re.MULTILINE)
     while instructions[-1].startswith(("s_nop", "s_code_end")):
         instructions.pop()
     return instructions
+
+
+def arithmetic(code):
+    """How many float additions, multiplications and fused ones there are, however they are encoded."""
+    kinds = {"add": "add", "sub": "add", "mul": "mul", "fma": "fma"}
+    counts = collections.Counter()
+    for packed, name in re.findall(
+        rf"\bv_(?:dual_|(pk_))?({'|'.join(kinds)})[a-z]*_f\d\d", " ".join(disassemble(code))
+    ):
+        counts[kinds[name]] += 2 if packed else 1
+    return counts
+
+
+def float_modes(code):
+    """The rounding, denormal, clamping and IEEE modes in the kernel's descriptor."""
+    listing = _objdump(code, "--disassemble-all", "--section=.rodata")
+    modes = dict(re.findall(r"\.amdhsa_(float_\w+|dx10_clamp|ieee_mode|fp16_overflow) (\d+)", listing))
+    assert "float_denorm_mode_32" in modes, listing
+    return modes
+
+
+def _objdump(code, *flags):
+    from torchext.compiler.toolchain import find_tool
+
+    command = [find_tool("llvm-objdump"), *flags, "-"]
+    return subprocess.run(command, input=code, capture_output=True, check=True).stdout.decode()
