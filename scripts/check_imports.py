@@ -8,7 +8,7 @@ from pathlib import Path
 
 # Each may import those before it.
 LAYERS = (
-    *("errors", "progress", "processes", "settings", "patching", "_imports"),
+    *("errors", "progress", "processes", "settings", "patching", "needs", "_imports"),
     *(
         "targets",
         "bundle",

@@ -16,15 +16,18 @@ class MissingHookPoint(UnsupportedError):
     """This torch or Triton lacks something that a patch needs."""
 
 
+def lacking(what: str) -> MissingHookPoint:
+    return MissingHookPoint(what, hint="use a torch and Triton release that this torchext supports")
+
+
 def require(owner: Any, name: str, parameters: Iterable[str] = ()) -> Any:
     """`owner.name`, once it is known to exist and to take `parameters`."""
     label = f"{getattr(owner, '__name__', type(owner).__name__)}.{name}"
-    hint = "use a torch and Triton release that this torchext supports"
     found = getattr(owner, name, _ABSENT)
     if found is _ABSENT:
-        raise MissingHookPoint(f"{label} does not exist in this release", hint=hint)
-    if lacking := [p for p in parameters if p not in inspect.signature(found).parameters]:  # type: ignore[arg-type]
-        raise MissingHookPoint(f"{label} does not take {', '.join(lacking)} in this release", hint=hint)
+        raise lacking(f"{label} does not exist in this release")
+    if absent := [p for p in parameters if p not in inspect.signature(found).parameters]:  # type: ignore[arg-type]
+        raise lacking(f"{label} does not take {', '.join(absent)} in this release")
     return found
 
 

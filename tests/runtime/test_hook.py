@@ -2,12 +2,14 @@ import logging
 import os
 import pickle
 from dataclasses import replace
+from functools import partialmethod
 from pathlib import Path
 
 import pytest
 import triton
 from triton import knobs
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 from triton.compiler import compile as imported_earlier
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.cache import FileCacheManager
@@ -15,7 +17,7 @@ from triton.runtime.cache import FileCacheManager
 import torchext
 from support import kernels
 from support.kernels import compile_for, source
-from torchext import StrictMiss, UnsupportedError
+from torchext import StrictMiss
 from torchext.bundle import CodeObject
 from torchext.compiler import request
 from torchext.compiler.frontend import record
@@ -118,8 +120,8 @@ def test_misses_of_other_code_variables_and_builds_are_told_apart(pack, tmp_path
         assert "other source" in reason(source(module.scale))
         assert "never seen" in reason(source(module.unknown))
         with monkeypatch.context() as patch:
-            patch.setenv("AMDGCN_USE_BUFFER_OPS", "0")
-            assert "other option (AMDGCN_USE_BUFFER_OPS is False here" in reason(source())
+            patch.setenv("AMDGCN_USE_BUFFER_ATOMICS", "0")
+            assert "other option (AMDGCN_USE_BUFFER_ATOMICS is False here" in reason(source())
             patch.setenv("TRITON_ALWAYS_COMPILE", "1")
             assert "left to Triton (TRITON_ALWAYS_COMPILE is set)" in reason(source())
         monkeypatch.setattr(request, "triton_build", lambda: "3.1.0 (0123)")
@@ -149,7 +151,10 @@ def test_the_file_has_the_whole_name_that_inductor_looks_for(tmp_path):
     assert Path(path).name == f"{name}.hsaco"
 
 
-def test_a_hit_survives_an_unwritable_triton_cache(pack, tmp_path, monkeypatch):
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_hit_survives_an_unwritable_triton_cache(pack, tmp_path, monkeypatch, wrapped):
+    if wrapped:
+        monkeypatch.setattr(CompiledKernel, "__init__", partialmethod(CompiledKernel.__init__))
     (tmp_path / "file").touch()
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file/cache"))
     with torchext.enable(pack, strict=True):
@@ -202,11 +207,22 @@ def test_a_pack_of_another_torch_draws_one_warning_naming_both(tmp_path, caplog)
     assert f"torch 2.1.0, and this node has {local_builds().torch}" in warning
 
 
-def test_an_unknown_triton_gets_one_warning_and_stock_behaviour(monkeypatch, caplog):
-    monkeypatch.setattr(compiled_kernel, "_FILLED", compiled_kernel._FILLED - {"asm"})
-    compiled_kernel.kernel_fields.cache_clear()
-    with pytest.raises(UnsupportedError, match="CompiledKernel differs in asm"):
-        torchext.enable(strict=True)
-    with torchext.enable():
-        assert "llir" in compile_for("gfx942").asm
-    assert (counts(), len(caplog.messages)) == ((0, 0, {}), 1)
+def test_a_hit_skips_tritons_constructor_unless_it_sets_something_unknown(pack, monkeypatch):
+    with torchext.enable(pack, strict=True):
+        quick = compile_for("gfx942")
+        monkeypatch.setattr(compiled_kernel, "_FILLED", compiled_kernel._FILLED - {"asm"})
+        monkeypatch.setattr(compiled_kernel, "kernel_fields", compiled_kernel.kernel_fields.__wrapped__)
+        constructed = compile_for("gfx942")
+    assert [list(each.metadata_group) for each in (quick, constructed)] == [
+        ["scale.hsaco"],
+        ["scale.hsaco", "scale.json"],
+    ]
+    assert list(vars(quick)) == list(vars(constructed))
+    assert (quick.kernel, quick.packed_metadata) == (constructed.kernel, constructed.packed_metadata)
+    assert constructed.recipe() == quick.recipe()
+
+
+def test_a_callers_mistake_is_not_blamed_on_triton(caplog):
+    with torchext.enable(), pytest.raises(TypeError):
+        compile_for("gfx942", num_warps="four")
+    assert (counts(), caplog.messages) == ((0, 0, {}), [])

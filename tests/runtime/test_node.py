@@ -5,6 +5,7 @@ import os
 import shutil
 import struct
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -76,6 +77,79 @@ def test_tritons_autotuner_does_not_swallow_a_strict_miss(pack, tmp_path):
     assert done.returncode == 1
     assert "this GPU is gfx950, and the kernel is built for gfx90a, gfx942" in done.stderr
     assert node.loads() == []
+
+
+WRAPPED = """
+import sys, torch, torchext
+from triton.compiler import CompiledKernel
+from support import fake_hip
+from support.kernels import compile_for, scale, source
+
+fake_hip.activate(7)
+shipped = compile_for("gfx942", source(BLOCK=512), num_warps=8).metadata_group
+stock = CompiledKernel.__init__
+
+def swapping(self, src, files, digest):
+    stem = next(name for name in files if name.endswith(".json")).removesuffix(".json")
+    stock(self, src, {**files, **{name: shipped[name] for name in (stem + ".json", stem + ".hsaco")}}, digest)
+
+def launch(constructor):
+    CompiledKernel.__init__ = constructor
+    scale.device_caches.clear()
+    print(hasattr(scale[(4,)](torch.zeros(1000), 1000, 256, num_stages=3), "recipe"))
+
+CompiledKernel.__init__ = swapping
+with torchext.enable(sys.argv[1], strict=True):
+    launch(swapping)
+    launch(stock)
+with torchext.enable(sys.argv[1], strict=True):
+    launch(swapping)
+print(torchext.stats().hits, shipped["scale.hsaco"])
+"""
+
+
+def test_a_library_that_wraps_the_constructor_before_or_after_the_hook_launches_its_binary(pack, tmp_path):
+    node = FakeNode(tmp_path)
+    *has_recipe, hits, path = node.run(WRAPPED, pack).stdout.split()
+    shipped = Path(path).read_bytes()
+    assert [(each.image == shipped, each.block[0]) for each in node.launches()] == [
+        (True, 512),
+        (False, 256),
+        (True, 512),
+    ]
+    assert (has_recipe, hits) == (["False", "True", "False"], "3")
+
+
+TUNED = """
+import os, torch, torchext, triton
+from support import fake_hip
+from support.kernels import scale
+
+fake_hip.activate(7)
+x, home = torch.zeros(1000), os.path.dirname(__file__)
+
+def start(cache, packs=(), strict=False, sizes=(64, 128, 256, 2048)):
+    os.environ["TORCHEXT_CACHE_DIR"] = f"{home}/{cache}"
+    scale.device_caches.clear()
+    configs = [triton.Config({"BLOCK": size}) for size in sizes]
+    with torchext.enable([f"{home}/{pack}" for pack in packs], strict):
+        tuned = triton.autotune(configs, key=["n"], cache_results=True)(scale)
+        tuned[(4,)](x, n=1000)
+    print("timed" if hasattr(tuned, "bench_time") else "untimed")
+
+start("earlier")
+start("recorded")
+start("winner", sizes=[64])
+start("warm", ["winner"], strict=True)
+os.environ["TRITON_CACHE_DIR"] = f"{home}/empty"
+start("fresh", ["recorded"], strict=True)
+"""
+
+
+def test_a_recording_made_with_autotuning_results_on_disk_starts_a_fresh_strict_node(tmp_path):
+    node = FakeNode(tmp_path)
+    assert node.run(TUNED).stdout.split() == ["timed", "untimed", "untimed", "untimed", "timed"]
+    assert len(node.launches()) == 4 + 1 + 1 + 1 + 4
 
 
 RANKS = """

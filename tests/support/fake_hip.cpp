@@ -360,10 +360,12 @@ hipError_t hipModuleLaunchCooperativeKernel(hipFunction_t function, unsigned gx,
   return launch(__func__, function, {gx, gy, gz}, {bx, by, bz}, lds, stream, parameters, nullptr);
 }
 
+#if HIP_VERSION_MAJOR >= 7
 hipError_t hipDrvLaunchKernelEx(const HIP_LAUNCH_CONFIG* c, hipFunction_t function, void** parameters, void** extra) {
   return launch(__func__, function, {c->gridDimX, c->gridDimY, c->gridDimZ}, {c->blockDimX, c->blockDimY, c->blockDimZ},
                 c->sharedMemBytes, c->hStream, parameters, extra);
 }
+#endif
 
 // The rest is for torch's C++, whose own kernels are accepted and compute nothing. As in HIP, each call needs a GPU.
 #define WITH_GPU(effect) \

@@ -3,22 +3,24 @@
 import dis
 import functools
 import hashlib
+import json
 import os
 from collections import namedtuple
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import triton
 from triton import knobs
-from triton.compiler.compiler import AsmDict, CompiledKernel
-from triton.runtime.cache import get_cache_manager
+from triton.compiler import compiler
 
 from torchext.bundle import Slice
-from torchext.compiler.lowering import emit_stage
 from torchext.compiler.options import backend_of, gpu_target
 from torchext.compiler.recipe import Recipe
 from torchext.compiler.request import Request
 from torchext.errors import BuildError
-from torchext.patching import MissingHookPoint
+from torchext.runtime.probing import probing
 from torchext.runtime.stats import warn_once
 from torchext.store import Store
 from torchext.store.entry import RECIPES
@@ -26,16 +28,16 @@ from torchext.store.entry import RECIPES
 _FILLED = {"metadata", "packed_metadata", "src", "hash", "name", "asm", "metadata_group", "kernel"}
 _STAGES = ("source", "ttir", "glir", "ttgir", "llir", "amdgcn")
 # Triton cuts a name at 150 characters, but Inductor looks for the whole one. A file's name may have 255.
-_LONGEST_FILE_NAME = 249
+_LONGEST_KEY, _LONGEST_FILE_NAME = 150, 249
 _files: dict[tuple[str, str, str], str] = {}
 
 
-class Stages(AsmDict):  # type: ignore[misc]
+class Stages(dict[str, Any]):
     """`kernel.asm`. The code object is here; an earlier stage is lowered from the recipe on demand."""
 
-    def __init__(self, key: str, built: Slice, store: Store) -> None:
-        super().__init__(hsaco=built.code)
-        self._key, self._target = key, built.target
+    def __init__(self, known: dict[str, Any], key: str, target: str, store: Store) -> None:
+        super().__init__(known)
+        self._key, self._target = key, target
         self._store: Store | None = store
 
     def recipe(self) -> Recipe:
@@ -47,7 +49,10 @@ class Stages(AsmDict):  # type: ignore[misc]
     def __missing__(self, stage: str) -> str:
         if stage not in _STAGES:
             raise KeyError(stage)
-        self[stage] = text = emit_stage(self.recipe(), self._target, stage)
+        with probing():
+            from torchext.compiler.lowering import emit_stage
+
+            self[stage] = text = emit_stage(self.recipe(), self._target, stage)
         return text
 
     def get(self, stage: str, default: Any = None) -> Any:
@@ -60,23 +65,22 @@ class Stages(AsmDict):  # type: ignore[misc]
         return {**vars(self), "_store": None}  # Inductor's compile workers send kernels to their parent
 
 
-@functools.cache
-def kernel_fields() -> tuple[str, ...]:
-    """The attributes that Triton's constructor sets, in order. Those that we do not fill start as None.
+@functools.lru_cache(maxsize=8)
+def kernel_fields(constructor: Any) -> tuple[str, ...]:
+    """The attributes that Triton's constructor sets, in order, or none if it cannot be skipped.
 
-    That constructor reads files and makes a class for each kernel, which would be most of a hit's cost.
+    It reads files and makes a class for each kernel, which would be most of a hit's cost. It must run
+    if a library has wrapped it, or if it gives a value other than None to an attribute that we do not fill.
     """
-    code = list(dis.get_instructions(CompiledKernel.__init__))
+    if getattr(constructor, "__globals__", None) is not vars(compiler):
+        return ()
+    code = list(dis.get_instructions(constructor))
     stored = {
         step.argval: (value.opname, value.argval) == ("LOAD_CONST", None)
         for value, step in zip(code, code[2:], strict=False)
         if step.opname == "STORE_ATTR"
     }
-    if (filled := {name for name, is_blank in stored.items() if not is_blank}) != _FILLED:
-        raise MissingHookPoint(
-            f"CompiledKernel differs in {', '.join(sorted(filled ^ _FILLED))} in this release"
-        )
-    return tuple(stored)
+    return tuple(stored) if {name for name, is_blank in stored.items() if not is_blank} == _FILLED else ()
 
 
 def compiled_kernel(request: Request, key: str, built: Slice, store: Store) -> Any:
@@ -89,16 +93,36 @@ def compiled_kernel(request: Request, key: str, built: Slice, store: Store) -> A
         **vars(request.options),
         **built.metadata["triton"],
     }
-    kernel = CompiledKernel.__new__(CompiledKernel)
-    for field in kernel_fields():  # in Triton's order, so that launches find them as fast
-        setattr(kernel, field, None)
-    kernel.src, kernel.hash, kernel.name, kernel.kernel = request.src, name, metadata["name"], built.code
-    kernel.metadata = _metadata_class(tuple(metadata))(**metadata)
-    kernel.packed_metadata = backend_of(built.target).pack_metadata(kernel.metadata)
-    kernel.metadata_group = _as_file(name, f"{request.src.name[:_LONGEST_FILE_NAME]}.hsaco", built.code)
-    kernel.asm = Stages(key, built, store)
-    kernel.recipe = kernel.asm.recipe
+    kind = compiler.CompiledKernel
+    if fields := kernel_fields(kind.__init__):
+        kernel = kind.__new__(kind)
+        for field in fields:  # in Triton's order, so that launches find them as fast
+            setattr(kernel, field, None)
+        kernel.src, kernel.hash, kernel.name, kernel.kernel = request.src, name, metadata["name"], built.code
+        kernel.metadata = _metadata_class(tuple(metadata))(**metadata)
+        kernel.packed_metadata = backend_of(built.target).pack_metadata(kernel.metadata)
+        kernel.metadata_group = _as_file(name, f"{request.src.name[:_LONGEST_FILE_NAME]}.hsaco", built.code)
+        kernel.asm = {"hsaco": built.code}
+    else:
+        kernel = _constructed(request.src, metadata, built.code)
+    kernel.asm = Stages(kernel.asm, key, built.target, store)
+    if kernel.kernel == built.code:  # a binary that a wrapper swapped in is not the recipe's
+        kernel.recipe = kernel.asm.recipe
     return kernel
+
+
+def _constructed(src: Any, metadata: dict[str, Any], code: bytes) -> Any:
+    """Calls the constructor with files under Triton's own keys. AITER's wrapper swaps them by those keys."""
+    files = {"hsaco": code, "json": json.dumps(metadata, default=vars).encode()}
+    group = {}
+    with ExitStack() as stack:
+        for suffix, data in files.items():
+            name = f"{src.name[:_LONGEST_FILE_NAME]}.{suffix}"
+            if (path := _as_file(metadata["hash"], name, data).get(name)) is None:
+                path = os.path.join(stack.enter_context(TemporaryDirectory(prefix="torchext-")), name)
+                Path(path).write_bytes(data)
+            group[f"{src.name[:_LONGEST_KEY]}.{suffix}"] = path
+        return compiler.CompiledKernel(src, group, metadata["hash"])
 
 
 @functools.cache
@@ -108,10 +132,10 @@ def _metadata_class(fields: tuple[str, ...]) -> Any:
 
 def _as_file(directory: str, name: str, code: bytes) -> dict[str, str]:
     """Inductor's static launcher loads from this file, and Triton never checks it. So each hit does."""
-    if (path := _files.get(place := (knobs.cache.dir, directory, name))) and _holds(path, code):
-        return {name: path}
     try:
-        manager = get_cache_manager(directory)
+        if (path := _files.get(place := (knobs.cache.dir, directory, name))) and _holds(path, code):
+            return {name: path}
+        manager = triton.runtime.cache.get_cache_manager(directory)
         path = manager.get_file(name)
         if path is None or not _holds(path, code):
             path = manager.put(code, name)

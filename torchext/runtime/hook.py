@@ -9,6 +9,7 @@ from torchext import settings
 from torchext.compiler.identity import local_builds, triton_root
 from torchext.patching import MissingHookPoint, Patches
 from torchext.runtime import background
+from torchext.runtime.probing import probing
 from torchext.runtime.stats import warn_once
 from torchext.store import Store
 from torchext.targets import named_fleet, targets_of
@@ -23,6 +24,7 @@ Packs = PathLike | Iterable[PathLike]
 _servers: list["Server"] = []
 _interceptors: list[Callable[[Any, Any, Any], Any]] = []
 _installed: Patches | None = None
+_no_helper: MissingHookPoint | None = None  # why `_installed` does not serve Triton's C helper
 
 
 class Hook:
@@ -73,6 +75,10 @@ def switch_on(patches: Patches, packs: Packs | None, strict: bool | None) -> boo
             raise
         warn_once(f"this Triton cannot be served, so it compiles as usual: {error.message}")
         return False
+    if _no_helper:
+        if strict:
+            raise _no_helper
+        warn_once(f"this Triton compiles its C helper as usual: {_no_helper.message}")
     from torchext.runtime.serving import Server
 
     _push(patches, _servers, Server(Store.open(sources, strict=strict), strict, fleet, codegen))
@@ -97,18 +103,36 @@ def _push(patches: Patches, stack: list[Any], item: Any) -> None:
 
 
 def _install(patches: Patches) -> None:
-    global _installed
+    global _installed, _no_helper
     if _installed is None:
-        try:
-            from torchext.runtime import compiled_kernel, serving, triton_patches  # noqa: F401
-        except (ImportError, AttributeError) as error:
-            raise MissingHookPoint(str(error)) from error
-        compiled_kernel.kernel_fields()
-        with Patches() as ours:
+        with probing(), Patches() as ours:
+            from torchext.runtime import serving, triton_patches  # noqa: F401
+
             triton_patches.redirect_compile(ours, _serve)
-            triton_patches.serve_driver_helper(ours, lambda: _servers[-1].store if _servers else None)
+            _no_helper = _attempt(triton_patches.serve_driver_helper, ours, _store, _records)
+            # A strict node records nothing, so it can do without this one.
+            if error := _attempt(triton_patches.record_every_config, ours, _records):
+                warn_once(f"{triton_patches.ONLY_WINNERS}: {error.message}")
             _installed = ours.keep()
     patches.on_undo(_uninstall_if_unused)
+
+
+def _attempt(patch: Callable[..., None], *arguments: Any) -> MissingHookPoint | None:
+    """For a patch that kernels are served without."""
+    try:
+        with probing():
+            patch(*arguments)
+    except MissingHookPoint as error:
+        return error
+    return None
+
+
+def _store() -> Store | None:
+    return _servers[-1].store if _servers else None
+
+
+def _records() -> bool:
+    return bool(_servers) and not _servers[-1].strict
 
 
 def _uninstall_if_unused() -> None:
@@ -119,7 +143,10 @@ def _uninstall_if_unused() -> None:
 
 
 def _serve(src: Any, target: Any, options: Any) -> Any:
-    return (_interceptors[-1] if _interceptors else _servers[-1].compile)(src, target, options)
+    if not _interceptors:
+        return _servers[-1].compile(src, target, options)
+    with probing():
+        return _interceptors[-1](src, target, options)
 
 
 def _warn_of_other_builds(store: Store) -> None:

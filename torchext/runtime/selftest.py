@@ -39,7 +39,7 @@ def check_devices(
 
 def _check(device: Device, command: Callable[[int, Path], list[str]], directory: Path) -> list[Outcome]:
     if device.profile.target not in TARGETS:
-        return [Outcome("target", "skipped", f"torchext does not build for {device.profile.target}")]
+        return [Outcome("target", "skipped", f"{device.profile.target} has no built-in profile")]
     log, output = directory / f"{device.index}.jsonl", directory / f"{device.index}.out"
     log.touch()
     # A file, not a pipe: a stray grandchild cannot keep the report waiting.

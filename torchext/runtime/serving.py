@@ -11,7 +11,6 @@ from triton import knobs
 from torchext.bundle import Bundle
 from torchext.compiler.build import answered, ensure
 from torchext.compiler.codegen import Codegen, choose_codegen
-from torchext.compiler.frontend import recipe_of
 from torchext.compiler.options import portable_options, resolve_options
 from torchext.compiler.recipe import SAME_BUT_OPTIONS
 from torchext.compiler.request import Request, Unservable
@@ -19,6 +18,7 @@ from torchext.errors import BundleError, StrictMiss, UnsupportedError
 from torchext.runtime import misses, stats
 from torchext.runtime.compiled_kernel import compiled_kernel
 from torchext.runtime.fleet_builds import build_behind
+from torchext.runtime.probing import MOVED
 from torchext.runtime.triton_patches import stock_compile
 from torchext.store import Store
 from torchext.store.entry import KERNELS
@@ -41,13 +41,23 @@ class Server:
 
     def compile(self, src: Any, target: Any, options: Mapping[str, Any] | None = None) -> Any:
         """`target` is Triton's GPUTarget or a processor's name. Errors in the kernel are Triton's own."""
-        started = time.perf_counter()
-        processor = getattr(target, "arch", target)
+        name, processor = str(getattr(src, "name", src)), getattr(target, "arch", target)
         try:
-            request = Request(src, processor, options)
+            return self._serve(src, processor, options)
         except Unservable as reason:
-            self._miss(str(getattr(src, "name", src)), processor, misses.LEFT_TO_TRITON, reason.message)
+            self._miss(name, processor, misses.LEFT_TO_TRITON, reason.message)
             return stock_compile(src, processor, options)
+        except MOVED as error:
+            cause = f"{type(error).__name__}: {error}"
+        # If the mistake is the caller's, Triton raises it too, and nothing is counted.
+        kernel = None if self.strict else stock_compile(src, processor, options)
+        self._miss(name, processor, misses.LEFT_TO_TRITON, cause)
+        stats.warn_once(f"this Triton cannot be served, so it compiles as usual: {cause}")
+        return kernel
+
+    def _serve(self, src: Any, processor: str, options: Mapping[str, Any] | None) -> Any:
+        started = time.perf_counter()
+        request = Request(src, processor, options)
         key, bundle = self._look_up(request)
         if bundle and processor in bundle.rejections and not request.trace.error:
             self._miss(
@@ -102,6 +112,8 @@ class Server:
             )
 
     def _build(self, request: Request) -> Bundle | None:
+        from torchext.compiler.frontend import recipe_of  # a Triton without what this needs still gets hits
+
         recipe = recipe_of(request)
         result = ensure(recipe, [request.target], self.store, self._chosen_codegen)
         if error := result.failed.get(request.target):
@@ -123,7 +135,7 @@ class Server:
 
 
 def _tell_listener(kernel: Any, hit: bool, seconds: float) -> None:
-    if listener := knobs.compilation.listener:
+    if listener := getattr(knobs.compilation, "listener", None):
         times = knobs.CompileTimes(ir_initialization=int(seconds * 1e6), lowering_stages=[], store_results=0)
         metadata, files = kernel.metadata._asdict(), kernel.metadata_group
         listener(src=kernel.src, metadata=metadata, metadata_group=files, times=times, cache_hit=hit)

@@ -1,4 +1,4 @@
-"""The two places where Triton is patched. It has no official hook that can skip a compile."""
+"""The places where Triton is patched. It has no official hook that can skip a compile."""
 
 import functools
 import importlib.machinery
@@ -10,17 +10,20 @@ from contextlib import suppress
 from typing import Any
 
 import triton
-from triton.backends.amd import driver as amd_driver
 from triton.compiler import compiler
 from triton.runtime import driver
 
 from torchext.compiler import driver_helper
 from torchext.compiler.memory_file import open_memory_file
 from torchext.compiler.options import gpu_target
+from torchext.errors import BuildError
 from torchext.patching import MissingHookPoint, Patches, require
+from torchext.runtime.probing import MOVED
+from torchext.runtime.stats import warn_once
 from torchext.store import Store
 
 Compile = Callable[[Any, Any, Mapping[str, Any] | None], Any]
+ONLY_WINNERS = "with this Triton, a recording lacks the configs that lost in autotuning results on disk"
 
 
 @functools.cache
@@ -62,15 +65,17 @@ def _forward(*arguments: Any, _route: Callable[..., Any], **named: Any) -> Any:
     return _route(*arguments, **named)
 
 
-def serve_driver_helper(patches: Patches, store: Callable[[], Store | None]) -> None:
+def serve_driver_helper(
+    patches: Patches, store: Callable[[], Store | None], records: Callable[[], bool]
+) -> None:
     """Loads Triton's C helper from the store, and from memory: a temporary directory may be noexec."""
+    from triton.backends.amd import driver as amd_driver
 
     def wrap(compile_module: Callable[..., Any]) -> Callable[..., Any]:
         def load_or_compile(src: str, name: str, *more: Any, **named: Any) -> Any:
-            if name == driver_helper.MODULE and (current := store()):
-                helper = current.get(driver_helper.HELPERS, driver_helper.helper_key())
-                if library := helper and driver_helper.filled_in(helper, src):
-                    with suppress(ImportError, OSError):  # as under an older C library; Triton builds its own
+            if current := store():
+                with suppress(BuildError, ImportError, OSError):  # no C compiler, or an older C library
+                    if library := driver_helper.library_for(current, name, src, record=records()):
                         return _load_extension(name, library)
             return compile_module(src, name, *more, **named)
 
@@ -79,6 +84,7 @@ def serve_driver_helper(patches: Patches, store: Callable[[], Store | None]) -> 
     patches.wrap(amd_driver, "compile_module_from_src", wrap, needs=["src", "name"])
 
 
+@functools.cache  # kernels share launchers
 def _load_extension(name: str, library: bytes) -> types.ModuleType:
     # The descriptor stays open: the dynamic loader would take a later file of that number for this one.
     _, path = open_memory_file(library)
@@ -86,3 +92,34 @@ def _load_extension(name: str, library: bytes) -> types.ModuleType:
     module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, loader, origin=str(path)))
     loader.exec_module(module)
     return module
+
+
+def record_every_config(patches: Patches, records: Callable[[], bool]) -> None:
+    """An autotuner with results on disk compiles only their winner, but a fresh node will time every config.
+
+    So the others are compiled too, and neither loaded nor timed. Triton prunes once for each tuning key.
+    """
+    from triton.runtime.autotuner import Autotuner
+
+    def wrap(prune: Callable[..., Any]) -> Callable[..., Any]:
+        def prune_configs(tuner: Any, kwargs: Any, *more: Any, **named: Any) -> Any:
+            configs = prune(tuner, kwargs, *more, **named)
+            if getattr(tuner, "cache_results", False) and records():
+                try:
+                    _compile_configs(tuner, configs, kwargs)
+                except MOVED as error:
+                    warn_once(f"{ONLY_WINNERS}: {error}")
+            return configs
+
+        return prune_configs
+
+    patches.wrap(Autotuner, "prune_configs", wrap, needs=["kwargs"])
+
+
+def _compile_configs(tuner: Any, configs: list[Any], kwargs: Mapping[str, Any]) -> None:
+    # Triton keeps no results for configs with hooks, which may change what is compiled.
+    if driver.active.get_current_target().backend == "hip" and not any(each.pre_hook for each in configs):
+        run, arguments = tuner.fn.run, tuner.nargs.values()
+        for options in [{**kwargs, **each.all_kwargs(), "warmup": True} for each in configs]:
+            with suppress(Exception):  # the autotuner decides what a config's failure means
+                run(*arguments, **options)
