@@ -5,11 +5,11 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from torchext import needs
 from torchext.inductor import aoti, tuning
-from torchext.inductor.internals import private
-from torchext.patching import MissingHookPoint, Patches, require
+from torchext.inductor.internals import is_available, private
+from torchext.patching import Patches
 from torchext.runtime import hook
-from torchext.runtime.stats import warn_once
 
 _attached = Patches()
 
@@ -18,19 +18,18 @@ def attach() -> Callable[[], None]:
     """Patch Inductor for the active hook, in place of any earlier call's patches. Returns the undo."""
     global _attached
     _detach()
-    try:
-        with Patches() as patches:
-            _serve_pool(patches)
-            _reveal_cached_kernels(patches)
-            if _is_strict():
-                _autotune_in_this_thread(patches)
-            tuning.attach(patches)
-            aoti.attach(patches)
-            _attached = patches.keep()
-    except MissingHookPoint as error:
-        if _is_strict():
-            raise
-        warn_once(f"Inductor may compile kernels without torchext: {error}")
+    features = {
+        needs.COMPILE_PROCESSES: _serve_pool,
+        needs.WARM_RECORDING: _reveal_cached_kernels,
+        needs.WINNERS: tuning.attach,
+        needs.AOTI_KERNELS: aoti.attach,
+        **({needs.STRICT_TEMPLATES: _autotune_in_this_thread} if _is_strict() else {}),
+    }
+    with Patches() as patches:
+        for feature, patch in features.items():
+            if is_available(feature, _is_strict()):
+                patch(patches)
+        _attached = patches.keep()
     return _detach
 
 
@@ -49,8 +48,8 @@ def _serve_pool(patches: Patches) -> None:
     Under strict there is nothing to compile, and the pool would hang on a `StrictMiss`: it is not used.
     """
     module = private("_inductor.async_compile")
-    end_pool = require(module, "shutdown_compile_workers")
-    inherited = None if require(module, "_pool_set") else _settings()
+    end_pool = module.shutdown_compile_workers
+    inherited = None if module._pool_set else _settings()
 
     def checking(original: Callable[[], bool]) -> Any:
         def use_process_pool() -> bool:
@@ -74,15 +73,15 @@ def _settings() -> dict[str, str]:
 
 def _reveal_cached_kernels(patches: Patches) -> None:
     """A graph in Inductor's own cache brings its kernels ready-made, and they would never be recorded."""
-    bundler = require(private("_inductor.triton_bundler"), "TritonBundler")
+    bundler = private("_inductor.triton_bundler").TritonBundler
     patches.wrap(bundler, "load_autotuners", lambda _: staticmethod(lambda *_, **__: []))
     # So do the kernel modules that this process has already loaded.
-    require(private("_inductor.codecache").PyCodeCache, "modules_no_attr").clear()
+    private("_inductor.codecache").PyCodeCache.modules_no_attr.clear()
 
 
 def _autotune_in_this_thread(patches: Patches) -> None:
     """A template that fails in a thread or a process of the autotuner only drops out of the race."""
-    selector = require(private("_inductor.select_algorithm"), "AlgorithmSelectorCache")
+    selector = private("_inductor.select_algorithm").AlgorithmSelectorCache
     config = private("_inductor.config")
 
     def without_threads(original: Any) -> Any:
@@ -99,5 +98,5 @@ def _autotune_in_this_thread(patches: Patches) -> None:
 
         return staticmethod(make_benchmark_fn)
 
-    patches.wrap(selector, "make_precompile_fn", without_threads, ["precompilation_timeout_seconds"])
+    patches.wrap(selector, "make_precompile_fn", without_threads)
     patches.wrap(selector, "make_benchmark_fn", without_processes)

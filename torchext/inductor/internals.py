@@ -3,17 +3,23 @@
 from importlib import import_module
 from typing import Any
 
+from torchext.needs import Feature
 from torchext.patching import MissingHookPoint
+from torchext.runtime.stats import warn_once
 
 
 def private(name: str) -> Any:
     """The module `torch.<name>`."""
+    return import_module(f"torch.{name}")
+
+
+def is_available(feature: Feature, strict: bool = False) -> bool:
+    """False, after one warning, where this release lacks it. If `strict` rests on it, that is an error."""
     try:
-        return import_module(f"torch.{name}")
-    except ModuleNotFoundError as error:
-        if not f"torch.{name}.".startswith(f"{error.name}."):
+        feature.check()
+    except MissingHookPoint as error:
+        if strict and feature.for_strict:
             raise
-        raise MissingHookPoint(
-            f"torch.{name} does not exist in this release",
-            hint="use a torch release that this torchext supports",
-        ) from None
+        warn_once(f"{feature.without}: {error.message}")
+        return False
+    return True

@@ -14,10 +14,11 @@ from typing import Any
 from torchext.compiler.identity import local_builds
 from torchext.inductor.device_index import without_index
 from torchext.inductor.internals import private
-from torchext.patching import Patches, require
+from torchext.patching import Patches
 from torchext.runtime import hook
 
 _DEVICE = re.compile(r"DeviceProperties\(type='hip', index=(\d+|None),[^)]*\bcc='(gfx[0-9a-f]+)'")
+_REGISTERS = re.compile(r"(DeviceProperties\([^)]*\bregs_per_multiprocessor=)\d+")
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Winner:
     """
 
     kind: str
-    key: str
+    keys: tuple[str, ...]  # the earliest packs have the second, which holds the registers that ROCm reported
 
     @classmethod
     def of(cls, source: str, candidates: str, tag: str) -> "Winner | None":
@@ -36,26 +37,25 @@ class Winner:
         if not (device := _DEVICE.search(source)):
             return None
         neutral = source if device[1] == "None" else without_index(source, int(device[1]))
-        key = hashlib.sha256(json.dumps([neutral, candidates, tag, local_builds().torch]).encode())
-        return cls(f"tuning/{device[2]}", key.hexdigest())
+        texts = dict.fromkeys([_REGISTERS.sub(r"\g<1>65536", neutral), neutral])
+        parts = (json.dumps([text, candidates, tag, local_builds().torch]) for text in texts)
+        return cls(f"tuning/{device[2]}", tuple(hashlib.sha256(each.encode()).hexdigest() for each in parts))
 
     def get(self, _file: str) -> dict[str, Any] | None:
         server = hook.active()
-        data = server.store.get(self.kind, self.key) if server else None
+        stored = (server.store.get(self.kind, key) for key in self.keys) if server else ()
         try:
-            config = json.loads(data or b"null")
+            config = json.loads(next(filter(None, stored), b"null"))
         except ValueError:
             return None
         return config if isinstance(config, dict) else None
 
     def put(self, _file: str, config: dict[str, Any]) -> None:
         if server := hook.active():
-            server.store.cache.put(self.kind, self.key, json.dumps(config, sort_keys=True).encode())
+            server.store.cache.put(self.kind, self.keys[0], json.dumps(config, sort_keys=True).encode())
 
 
 def attach(patches: Patches) -> None:
-    caches = require(private("_inductor.runtime.autotune_cache"), "AutotuneCache")
-    require(caches, "local_cache")
     compiler_config = private("compiler.config")
 
     def through_the_store(original: Any) -> Any:
@@ -69,4 +69,16 @@ def attach(patches: Patches) -> None:
 
         return staticmethod(create)
 
-    patches.wrap(caches, "create", through_the_store, ["inductor_meta", "filename", "configs_hash"])
+    def unless_tuned(original: Any) -> Any:
+        """A winner has beaten the halved blocks, or is one. Inductor would halve it again at each start."""
+
+        def scale(kernel: Any) -> None:
+            is_winner = (kernel.autotune_cache_info or {}).get("autotune_cache_state") == "hit"
+            if not (is_winner and kernel.device_props.type == "hip"):
+                original(kernel)
+
+        return scale
+
+    autotuner = private("_inductor.runtime.triton_heuristics").CachingAutotuner
+    patches.wrap(private("_inductor.runtime.autotune_cache").AutotuneCache, "create", through_the_store)
+    patches.wrap(autotuner, "_dynamic_scale_rblock", unless_tuned)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from torchext import needs
 from torchext.compiler.identity import triton_build
 from torchext.errors import StrictMiss
 from torchext.inductor.graphs import survey
@@ -19,9 +20,9 @@ from torchext.inductor.graphs.donation import allow_retain_graph
 from torchext.inductor.graphs.entry import Unstorable
 from torchext.inductor.graphs.key import GraphKey, make_key, without_place, without_tensor_types
 from torchext.inductor.graphs.layouts import Questions
-from torchext.inductor.graphs.misses import Miss
-from torchext.inductor.internals import private
-from torchext.patching import MissingHookPoint, Patches, require
+from torchext.inductor.graphs.misses import Miss, is_fault_of_gpu
+from torchext.inductor.internals import is_available, private
+from torchext.patching import Patches
 from torchext.runtime.stats import count_hit, count_miss, warn_once
 
 _UNSTORABLE = "cannot be stored"
@@ -53,25 +54,21 @@ def compile_graph(
     `mode`, `options` and `name` are torch.compile's. `on_miss` is called before a compile changes `gm`.
     """
     inductor = stock_inductor(mode, options, name)
+    if not is_available(needs.GRAPHS, cache.strict or cache.profile is not None):
+        on_miss()
+        return inductor(gm, example_inputs)
     compilation = _Compilation(
         gm, example_inputs, cache if record else replace(cache, keep=lambda: False), on_miss
     )
     with ExitStack() as stack:
+        compilation.attach(stack)
         try:
-            compilation.attach(stack)
-        except MissingHookPoint as error:
-            if cache.strict or cache.profile is not None:
+            return compilation.run(inductor.config, name)
+        except Exception as error:
+            # Inductor compiles a backward when it is called, so a program that never does must run.
+            if not compilation.in_backward:
                 raise
-            warn_once(f"graphs are compiled by Inductor and not stored: {error}")
-            on_miss()
-        else:
-            try:
-                return compilation.run(inductor.config, name)
-            except Exception as error:
-                # Inductor compiles a backward when it is called, so a program that never does must run.
-                if not compilation.in_backward:
-                    raise
-                compilation.refuse(f"its backward does not compile: {str(error).strip().splitlines()[0]}")
+            compilation.refuse(f"its backward does not compile: {str(error).strip().splitlines()[0]}")
     return inductor(gm, example_inputs)
 
 
@@ -93,6 +90,7 @@ class _Compilation:
         self._kind = f"graphs/{self._profiles[0].target}"
         self._key: GraphKey | None = None
         self._miss: Miss | None = None
+        self._fault: Exception | None = None  # torch takes any error in its cache for a miss
         self._counted = self._saved = False
         self._questions = Questions()
         self._aot_config: Any = None
@@ -102,28 +100,20 @@ class _Compilation:
 
     def attach(self, stack: ExitStack) -> None:
         module = private("_functorch._aot_autograd.autograd_cache")
-        self._torch_cache = require(module, "AOTAutogradCache")
-        self._check_node = require(module, "check_node_safe")
-        for helper in ("_filter_backed_symints", "evaluate_guards"):
-            require(self._torch_cache, helper)
-        require(private("_inductor.compile_fx"), "compile_fx", ["inner_compile", "config_patches"])
+        self._torch_cache, self._check_node = module.AOTAutogradCache, module.check_node_safe
         for config, values in (("_functorch.config", _FUNCTORCH), ("_inductor.config", _INDUCTOR)):
-            for setting in values:
-                self._stock[setting] = require(private(config), setting)
+            self._stock |= {setting: getattr(private(config), setting) for setting in values}
         with Patches() as patches, Patches() as early:
-            early.wrap(module, "autograd_cache_key", self._keying, ["mod", "example_inputs", "config"])
+            early.wrap(module, "autograd_cache_key", self._keying)
             early.wrap(module, "AOTAutogradCachePickler", self._hashing)
-            early.wrap(self._torch_cache, "_lookup", lambda _: staticmethod(self._look_up), ["key", "args"])
+            early.wrap(self._torch_cache, "_lookup", lambda _: staticmethod(self._look_up))
             # A hit has no use for the pool of compile processes, which takes seconds of every core to start.
             self._async_compile = private("_inductor.async_compile").AsyncCompile
             early.set(self._async_compile, "wakeup", staticmethod(lambda: None))
             # Nor for torch's digest of Triton, which reads all of libtriton: the key has a quicker one.
             early.set(private("_inductor.codecache").CacheBase, "get_system", staticmethod(dict))
-            require(private("utils._triton"), "triton_hash_with_backend")
-            patches.wrap(self._torch_cache, "save", self._saving, ["key", "entry"])
+            patches.wrap(self._torch_cache, "save", self._saving)
             patches.wrap(private("_inductor.fx_passes.pad_mm"), "_should_pad", _without_timings)
-            with self._questions.overhear():  # only to learn now whether it can be done
-                pass
             stack.enter_context(patches.keep())
             self._until_looked_up = stack.enter_context(early.keep())
         stack.enter_context(private("_functorch.config").patch(_FUNCTORCH))
@@ -184,12 +174,17 @@ class _Compilation:
         assert self._key is not None
         # Guards are tried on plain numbers, so that one that fails leaves no trace in Dynamo's own.
         sizes = [size.node.hint for size in self._torch_cache._filter_backed_symints(args)]
-        found = self._cache.find(
-            self._kind,
-            self._key,
-            self._index,
-            lambda guards: self._torch_cache.evaluate_guards(guards, sizes),
-        )
+        try:
+            found = self._cache.find(
+                self._kind,
+                self._key,
+                self._profiles,
+                self._index,
+                lambda guards: self._torch_cache.evaluate_guards(guards, sizes),
+            )
+        except Exception as error:
+            self._fault = error if is_fault_of_gpu(error) else None
+            raise
         if isinstance(found, Miss):
             self._missed(found)
             return None
@@ -207,6 +202,7 @@ class _Compilation:
                 patches.set(private("utils._triton"), "triton_hash_with_backend", triton_build)
                 compiled = load()
         except Exception as error:
+            self._fault = error if is_fault_of_gpu(error) else None
             self._stand_aside(Miss("damaged", f"its entry does not load: {type(error).__name__}: {error}"))
             raise
         allow_retain_graph(found.result)
@@ -236,6 +232,8 @@ class _Compilation:
             object.__setattr__(self._aot_config, lazy, self._stock[lazy])
 
     def _inductor(self, *args: Any, **kwargs: Any) -> Any:
+        if self._fault is not None:
+            raise self._fault
         # Not at the look-up: AOTAutograd may still send Dynamo back to make another graph, which can hit.
         if not self._counted:
             self._count_miss()

@@ -36,6 +36,7 @@ _VARIABLES = (
     "PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM",
     "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL",
 )
+ATTENTION_LIBRARY = "torch.backends.cuda.preferred_rocm_fa_library()"
 # Positions in a table of this process. The kernels and constants that they stand for are in the key.
 _SIDE_TABLE = re.compile(r"\b(kernel_idx|constant_args_idx) = \d+")
 
@@ -69,6 +70,16 @@ class GraphKey:
     def prefix(self) -> str:
         """How the store's keys for this graph begin."""
         return self.family + self.digest[:16]
+
+    def earlier_forms(self, profiles: Sequence[Profile]) -> Iterator["GraphKey"]:
+        """This key as the earliest packs have it: with a figure for registers, and no attention library."""
+        options = {name: value for name, value in self.options.items() if name != ATTENTION_LIBRARY}
+        for figure in (None, 65536, 131072):
+            gpus = (
+                p.identity.replace(" threads", f" registers={figure or p.registers} threads")
+                for p in profiles
+            )
+            yield replace(self, gpu="; ".join(gpus), options=options)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -161,6 +172,9 @@ def _overlooked(gm: Any, inputs: Sequence[Any]) -> dict[str, Any]:
         "torch.backends.cuda.mem_efficient_sdp_enabled": cuda.mem_efficient_sdp_enabled(),
         "torch.backends.cuda.math_sdp_enabled": cuda.math_sdp_enabled(),
     }
+    # "Default" is AOTriton, and a ROCm build says so once it has been asked.
+    if (library := cuda.preferred_rocm_fa_library().name) not in ("Default", "AOTriton"):
+        found[ATTENTION_LIBRARY] = library
     # A graph that writes to an input is compiled for the other inputs that see the write.
     found["inputs that overlap"] = survey.overlapping(inputs)
     if distributed.is_available() and distributed.is_initialized() and survey.may_depend_on_rank(gm, inputs):

@@ -150,7 +150,5 @@ def _fake_calls(note: Callable[[Any, tuple[Any, Any]], None]) -> Iterator[None]:
         return noted
 
     with Patches() as patches:
-        patches.wrap(
-            torch._subclasses.FakeTensorMode, "dispatch", noting, ["func", "types", "args", "kwargs"]
-        )
+        patches.wrap(torch._subclasses.FakeTensorMode, "dispatch", noting)
         yield

@@ -2,16 +2,22 @@
 
 import re
 import textwrap
+import traceback
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import NamedTuple
 
+import torch
+
 from torchext.inductor.graphs.entry import Entry
 from torchext.inductor.graphs.key import GraphKey
 from torchext.store import Store
+from torchext.targets import without_registers
 
 _MOST_READ = 48  # entries, of each of the two searches
 _MOST_NAMED = 3
+# What these raise comes from the driver or from loading a kernel, and a compile would meet it too.
+_NEAR_THE_GPU = ("triton.", "torch.cuda", "torch._inductor.runtime.triton_")
 
 
 class Miss(NamedTuple):
@@ -39,7 +45,7 @@ def differences(here: GraphKey, stored: GraphKey) -> Iterator[Miss]:
             # Nothing else is comparable between two builds.
             yield Miss(f"other {name}", f"{name} is {build} here, and was {stored.builds.get(name)}")
             return
-    if here.gpu != stored.gpu:
+    if here.gpu != without_registers(stored.gpu):
         yield Miss("other GPU", f"built for {stored.profile} ({stored.gpu}), not {here.profile} ({here.gpu})")
     options = list(_option_differences(here.options, stored.options))
     graph = _graph_difference(here, stored)
@@ -49,6 +55,13 @@ def differences(here: GraphKey, stored: GraphKey) -> Iterator[Miss]:
     if options:
         more = [f"and {len(options) - _MOST_NAMED} more"] if len(options) > _MOST_NAMED else []
         yield Miss("other option", ", ".join(options[:_MOST_NAMED] + more))
+
+
+def is_fault_of_gpu(error: Exception) -> bool:
+    """Whether a graph failed to load through no fault of its entry: HIP is broken, or the GPU is full."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    from_runtime = isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError)
+    return from_runtime or any(module.startswith(_NEAR_THE_GPU) for module in modules)
 
 
 def in_words(guards: str, key: GraphKey) -> str:

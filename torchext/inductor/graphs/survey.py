@@ -72,7 +72,8 @@ def _name(target: Any) -> str:
 
 def graph_name() -> str:
     """The Python function that Dynamo is compiling: `forward (model.py:12)`."""
-    traced = getattr(torch._guards.TracingContext.try_get(), "traced_code", None)
-    if not traced:
+    try:
+        code = torch._guards.TracingContext.try_get().traced_code[0]
+    except (AttributeError, IndexError):
         return "a function"
-    return f"{traced[0].co_name} ({os.path.basename(traced[0].co_filename)}:{traced[0].co_firstlineno})"
+    return f"{code.co_name} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"

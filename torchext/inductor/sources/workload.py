@@ -16,6 +16,7 @@ from torchext.inductor.sources.source import Source
 from torchext.inductor.virtual import Worker
 from torchext.inductor.virtual.failures import describe, explained_cause
 from torchext.inductor.virtual.operators import replace_kernels
+from torchext.runtime.stats import stats
 
 
 def run_source(source: Source, backend: Callable[..., Any]) -> None:
@@ -48,9 +49,10 @@ def run_source(source: Source, backend: Callable[..., Any]) -> None:
                     step()
             if isinstance(model.call, torch.nn.Module):
                 model.call.zero_grad()
-    if not graphs:
+    if not (graphs or (counts := stats()).hits or counts.misses):
         raise BuildError(
-            f"torch.compile found no graph in {source.label}", hint="the model must compute on tensors"
+            f"{source.label} has no graph and launches no Triton kernel",
+            hint="the model must compute on tensors",
         )
 
 

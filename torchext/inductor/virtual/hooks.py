@@ -19,6 +19,7 @@ _GUARD_METHODS = 64  # more than DeviceGuardImplInterface has
 _VTABLE_PREFIX = 2  # the offset to the object's top and its type info precede the methods
 
 _DEVICE = {"init": 0, "isBuilt": 1, "isAvailable": 1, "hasPrimaryContext": 1, "hasCUDA": 1, "isPinnedPtr": 0}
+_OTHER_STREAMS = ("getDefaultStream", "getStreamFromGlobalPool", "getNewStream")
 _LIBRARIES = {
     "hasROCM": 1,
     "hasCuDNN": 0,
@@ -38,16 +39,26 @@ def virtual_methods(header: str, *, rocm: bool) -> list[str]:
     return [slot for name in names for slot in [name] * (2 if name.startswith("~") else 1)]
 
 
-def _hook_methods() -> list[str]:
+def _methods(*headers: str) -> list[str]:
     """Read from the headers that ship with torch, since the order changes between releases."""
-    directory = native.torch_directory() / "include/ATen/detail"
     try:
-        headers = [(directory / f"{name}HooksInterface.h").read_text() for name in ("Accelerator", "CUDA")]
+        texts = [(native.torch_directory() / "include" / header).read_text() for header in headers]
     except OSError as error:
         raise MissingHookPoint(
             "torch's headers are missing", evidence=[str(error)], hint="keep torch/include in the image"
         ) from None
-    return [name for header in headers for name in virtual_methods(header, rocm=native.is_rocm_build())]
+    return [name for text in texts for name in virtual_methods(text, rocm=native.is_rocm_build())]
+
+
+def _override(patches: Patches, instance: int, methods: list[str], answers: dict[str, int | str]) -> None:
+    """Gives a C++ object a vtable of its own. An answer is a function's address, or another method's name."""
+    prefix = _VTABLE_PREFIX * native.POINTER_SIZE
+    table_type = ctypes.c_void_p * (_VTABLE_PREFIX + len(methods))
+    table = table_type(*table_type.from_address(ctypes.c_size_t.from_address(instance).value - prefix))
+    slots = (ctypes.c_void_p * len(methods)).from_buffer(table, prefix)
+    for name, answer in answers.items():
+        slots[methods.index(name)] = slots[methods.index(answer)] if isinstance(answer, str) else answer
+    native.set_pointer(patches, instance, slots)
 
 
 def _call(library: str, symbol: str) -> int:
@@ -63,15 +74,9 @@ def _answer_hooks(patches: Patches) -> None:
     answers = {name: native.constant_function(value) for name, value in constants.items()}
     # Called in a method's place, this takes `this` for its seed. No number is ever drawn from the result.
     answers["getNewGenerator"] = native.torch_symbol("libtorch_cpu.so", "_ZN2at6detail18createCPUGeneratorEm")
-    methods = _hook_methods()
+    methods = _methods(*(f"ATen/detail/{name}HooksInterface.h" for name in ("Accelerator", "CUDA")))
     expect("the list of unknown device hooks", sorted(set(answers) - set(methods)), [])
-    hooks = _call("libtorch_cpu.so", "_ZN2at6detail12getCUDAHooksEv")
-    prefix = _VTABLE_PREFIX * native.POINTER_SIZE
-    table_type = ctypes.c_void_p * (_VTABLE_PREFIX + len(methods))
-    table = table_type(*table_type.from_address(ctypes.c_size_t.from_address(hooks).value - prefix))
-    for name, function in answers.items():
-        table[_VTABLE_PREFIX + methods.index(name)] = function
-    native.set_pointer(patches, hooks, (ctypes.c_void_p * len(methods)).from_buffer(table, prefix))
+    _override(patches, _call("libtorch_cpu.so", "_ZN2at6detail12getCUDAHooksEv"), methods, {**answers})
 
 
 def _replace_guard(patches: Patches) -> None:
@@ -79,8 +84,13 @@ def _replace_guard(patches: Patches) -> None:
     table = (ctypes.c_void_p * _GUARD_METHODS)(*[native.constant_function(0)] * _GUARD_METHODS)
     guard = ctypes.pointer(ctypes.cast(table, ctypes.c_void_p))
     registry = native.torch_symbol("libc10.so", "_ZN3c104impl26device_guard_impl_registryE")
-    native.set_pointer(patches, registry + _CUDA * native.POINTER_SIZE, guard)
+    native.set_pointer(patches, slot := registry + _CUDA * native.POINTER_SIZE, guard)
     require(torch._C, "_ensureCUDADeviceGuardSet")()
+    # That one has a single stream for each device, and raises when it is asked for another or to wait.
+    methods = _methods("c10/core/impl/DeviceGuardImplInterface.h")
+    answers: dict[str, int | str] = dict.fromkeys(_OTHER_STREAMS, "getStream")
+    answers |= {name: native.constant_function(1) for name in methods if re.match("synchronize|query", name)}
+    _override(patches, ctypes.c_size_t.from_address(slot).value, methods, answers)
 
 
 def install(patches: Patches) -> None:

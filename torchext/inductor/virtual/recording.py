@@ -1,7 +1,7 @@
 """Patch group, for builds: each kernel that a node would compile goes to the caller as a recipe.
 
 The caller's pool builds them while Inductor goes on. The worker builds a kernel itself only where
-what happens next depends on the machine code.
+the program launches it through Triton, which needs the machine code.
 """
 
 import copy
@@ -69,7 +69,7 @@ class _Recorder:
         def precompile(kernel: Any, *args: Any, **kwargs: Any) -> None:
             if kernel.launchers:
                 return
-            if kernel.configs is None or _may_add_configs(kernel):
+            if kernel.configs is None:
                 original(kernel, *args, **kwargs)
                 return
             # A graph's kernels have such a key. A template that is only being timed may drop out.
@@ -77,6 +77,8 @@ class _Recorder:
             recipes = self._recipes(kernel, kernel.configs)
             fallback = self._recipes(kernel, _without_pipelining(kernel))
             self._worker.send(Candidates(recipes, fallback, required))
+            if halved := self._recipes(kernel, _with_halved_blocks(kernel)):
+                self._worker.send(Candidates(halved, required=False))
             kernel.launchers = [SimpleNamespace(n_regs=0, n_spills=0)]
 
         return precompile
@@ -92,7 +94,7 @@ class _Recorder:
 
 
 def _configs_asked_for(kernel: Any, step: Callable[[Any], object]) -> list[Any]:
-    """What `step` would compile next, if each config of `kernel` took every register."""
+    """What `step` would compile next, if each config of `kernel` took more registers than the GPU has."""
     asked = []
 
     def result(config: Any, registers: int | None) -> Any:
@@ -104,14 +106,18 @@ def _configs_asked_for(kernel: Any, step: Callable[[Any], object]) -> list[Any]:
 
     trial = copy.copy(kernel)
     trial.compile_results = [result(config, _MOST_REGISTERS) for config in kernel.configs]
+    trial.device_props = kernel.device_props._replace(regs_per_multiprocessor=1)
     trial._precompile_config, trial._make_launchers = compile_config, lambda: None
     step(trial)
     return asked
 
 
-def _may_add_configs(kernel: Any) -> bool:
-    """Inductor halves a reduction's block where its registers would leave compute units idle."""
-    return bool(_configs_asked_for(kernel, CachingAutotuner._dynamic_scale_rblock))
+def _with_halved_blocks(kernel: Any) -> list[Any]:
+    """The configs that Inductor adds where a reduction's registers would leave compute units idle.
+
+    Which of them a node asks for depends on the registers that its ROCm reports, so all are built.
+    """
+    return _configs_asked_for(kernel, CachingAutotuner._dynamic_scale_rblock)
 
 
 def _without_pipelining(kernel: Any) -> list[Any]:
