@@ -143,7 +143,7 @@ def test_an_error_that_follows_from_a_guessed_value_is_a_note(traced):
         ("unguarded", "UsageError", "starts a build when a worker imports it"),
         ("no module", "UsageError", "there is no module no_such_module"),
         ("optimizer", "UsageError", "torch.optim has no AdamV"),
-        ("no_graph", "BuildError", "found no graph"),
+        ("no_graph", "BuildError", "has no graph and launches no Triton kernel"),
     ],
 )
 def test_a_bad_factory_is_told_what_is_wrong(traced, name, kind, text):

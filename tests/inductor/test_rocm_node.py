@@ -1,0 +1,105 @@
+"""A pack built by GPU name, with no GPU, starts ordinary programs on nodes that share none of its guesses."""
+
+import subprocess
+
+import pytest
+
+from support import tools
+from support.fake_hip import MI250, MI300X
+from support.node import PROGRAMS, RocmNode
+from torchext.bundle import CodeObject
+from torchext.store import open_pack
+
+RELEASE = "36182c0"  # the first commit whose packs must go on hitting
+OLD_MI300X = MI300X._replace(registers=65536)  # as ROCm 6.3 reports it
+BUILDS = {
+    "inference": [],
+    "convolution:train:autocast": ["--train", "--autocast", "bf16"],
+    "mlp:overhead": ["--mode", "reduce-overhead"],
+}
+
+
+def build(directory, programs, archs, first=None):
+    machine, pack = RocmNode(directory, [], first=first), directory / "programs.pack"
+    for program in programs:
+        source = f"{PROGRAMS}:{program.partition(':')[0]}"
+        machine.torchext("build", source, *BUILDS.get(program, []), "--arch", archs, "-o", pack)
+    assert machine.loads() == []
+    return pack
+
+
+def assert_served(outcomes):
+    for program, outcome in outcomes.items():
+        assert (outcome["raised"], outcome["misses"]) == (None, []), program
+        assert outcome["kernels"] > 0, program
+        assert outcome["graphs"] > 0 or program not in BUILDS
+
+
+@pytest.fixture(scope="module")
+def pack(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("built"), [*BUILDS, "side_stream", "kernels_alone"], "mi300x")
+
+
+@pytest.fixture(scope="module")
+def started(pack):
+    node = RocmNode(pack.parent, [MI250] * 5 + [MI300X] * 3)
+    # Torch caches no graph that names a stream, so that program gets its kernels alone.
+    others = ("inference:inductor", "side_stream:inductor", "kernels_alone")
+    return node, node.start(*BUILDS, *others, pack=pack, env={"DEVICE": 5})
+
+
+def test_inference_training_and_cuda_graphs_start_under_strict(started):
+    node, outcomes = started
+    assert_served(outcomes)
+    assert outcomes["inference"]["graphs"] == 2 * 2  # on each side of a break: first shapes, then dynamic
+    assert node.calls("hipGraphLaunch")
+
+
+def test_every_launch_is_of_this_gpus_slice_on_the_programs_device(started):
+    launches = started[0].launches()
+    assert {(each.device, CodeObject.parse(each.image).target) for each in launches} == {(5, "gfx942")}
+    assert {"double", "triton_red", "triton_poi"} <= {each.kernel[:10] for each in launches}
+
+
+def test_the_same_pack_serves_an_older_rocm_and_the_configs_that_inductor_adds_there(pack, started):
+    node = RocmNode(pack.parent, [OLD_MI300X])
+    outcomes = node.start("inference", "inference:inductor", pack=pack)
+    assert_served(outcomes)
+    assert outcomes["inference"]["kernels"] > started[1]["inference"]["kernels"]
+
+    assert node.calls("hipEventElapsedTime")
+    newer = RocmNode(pack.parent, [MI300X])
+    assert_served(newer.start("inference", pack=f"{pack},{node.cache}"))
+    assert newer.calls("hipEventElapsedTime") == []  # the older node's winners spare it all timing
+
+
+def test_another_attention_library_is_a_miss_that_names_it(pack):
+    [outcome] = RocmNode(pack.parent, [MI300X]).start("inference:ck", pack=pack).values()
+    assert "other option: torch.backends.cuda.preferred_rocm_fa_library() is 'Ck' here" in outcome["raised"]
+
+
+def test_a_broken_hip_is_reported_as_itself(pack):
+    node = RocmNode(pack.parent, [MI300X], fail=("hipModuleLoad", 209))
+    [outcome] = node.start("mlp:overhead", pack=pack).values()
+    assert "hipErrorNoBinaryForGpu" in outcome["raised"]
+    assert outcome["misses"] == []
+
+
+def test_a_pack_of_the_first_release_starts_the_nodes_that_it_did_and_the_newer_ones(tmp_path):
+    root = tools.TESTS.parent
+    archive = subprocess.run(["git", "archive", RELEASE, "torchext"], cwd=root, capture_output=True)
+    assert archive.returncode == 0, "this test needs the repository's history"
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
+    libraries = {path.name: path for path in root.glob("torchext/**/*.so")}
+    (tmp_path / "torchext/bundle/_shim.abi3.so").symlink_to(libraries["_shim.abi3.so"])
+    (tmp_path / "torchext/inductor/virtual/libtorchext_virtual.so").symlink_to(libraries["libtorchext_virtual.so"])
+
+    pack = build(tmp_path, ["convolution:train:autocast"], "mi300x", first=tmp_path)
+    assert b"registers=65536" in b"".join(graphs_of(pack))
+    for gpu in (OLD_MI300X, MI300X):
+        assert_served(RocmNode(tmp_path, [gpu]).start("convolution:train:autocast", pack=pack))
+
+
+def graphs_of(path):
+    pack = open_pack(path)
+    return [pack.get("graphs/gfx942", key) for key in pack.keys("graphs/gfx942")]

@@ -1,0 +1,144 @@
+"""Factories for `torchext build`, and an ordinary program that runs them: programs.py NAME[:FLAG...] ...
+
+The flags are train, autocast, overhead, ck and inductor. DEVICE picks the GPU. For each program it prints
+what was looked up, or what was raised.
+"""
+
+import json
+import os
+import sys
+
+import torch
+import triton
+import triton.language as tl
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.nn import functional as F
+from torch.utils._pytree import tree_map_only
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(64, 128, bias=False), nn.GELU()), torch.randn(8, 64)
+
+
+def convolution():
+    return nn.Sequential(nn.Conv2d(3, 4, 3, bias=False), nn.ReLU(), nn.Dropout(0.1)), torch.randn(2, 3, 8, 8)
+
+
+@triton.jit
+def double(source, target, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(target + at, 2 * tl.load(source + at))
+
+
+def doubled(x):
+    y = torch.empty_like(x)
+    double[(x.numel() // 256,)](x, y, BLOCK=256)
+    return y
+
+
+def inference():
+    """Two shapes, a user's kernel inside a graph and outside one, attention and a constant.
+
+    The reduction's registers are too many for the smaller of ROCm's two figures, and not for the larger.
+    """
+
+    def call(x, wide):
+        y = F.scaled_dot_product_attention(doubled(x), x, x) * torch.tensor([0.5], device=x.device)
+        y = torch.compiler.disable(doubled)(y)
+        return y.sin(), wide.var(1)
+
+    wide = torch.empty(4096, 4096, dtype=torch.float16)
+    return call, [(torch.randn(rows, 2, 16, 64, dtype=torch.float16), wide) for rows in (2, 3)]
+
+
+def kernels_alone():
+    return torch.compiler.disable(doubled), torch.randn(512, dtype=torch.bfloat16)
+
+
+def side_stream():
+    def call(x):
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            y = x.sin()
+        torch.cuda.current_stream().wait_stream(side)
+        return y * x
+
+    return call, torch.randn(8, 8)
+
+
+def stand_in_for_libraries():
+    """The CUDA wheel has no MIOpen or AOTriton. These give results of the shapes that torch expects."""
+
+    def like(tensor, image, weight):
+        layout = torch._C._conv_determine_backend_memory_format(image, weight, torch._C._ConvBackend.Miopen)
+        return torch.empty(tensor.shape, dtype=image.dtype, device=image.device, memory_format=layout)
+
+    def forward(image, weight, bias, *rest):
+        return like(torch.convolution(image.to("meta"), weight.to("meta"), None, *rest), image, weight)
+
+    def backward(gradient, image, weight, bias_sizes, *rest):
+        found = like(image, image, weight), like(weight, image, weight), weight.new_empty(gradient.size(1))
+        return tuple(tensor if wanted else None for tensor, wanted in zip(found, rest[-1], strict=True))
+
+    def attention(*args, **kwargs):
+        with FakeTensorMode() as mode:
+            fakes = tree_map_only(torch.Tensor, mode.from_tensor, args)
+            found = torch.ops.aten._scaled_dot_product_flash_attention(*fakes, **kwargs)
+        return tree_map_only(
+            torch.Tensor,
+            lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="cuda"),
+            found,
+        )
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("convolution", forward, "CUDA")
+    library.impl("convolution_backward", backward, "CUDA")
+    library.impl("_scaled_dot_product_flash_attention", attention, "CUDA")
+    return library
+
+
+def serve(name, *flags):
+    model, inputs = globals()[name]()
+    train = "train" in flags
+    if isinstance(model, nn.Module):
+        model.cuda().train(train)
+    if "ck" in flags:  # the CUDA wheel cannot be set to it
+        torch._C._get_rocm_fa_preferred_backend = lambda: torch._C._ROCmFABackend.Ck
+    if "inductor" in flags:  # its cache prints each constant, which takes eager kernels that compute
+        compiled = torch.compile(model, options={"fx_graph_cache": False})
+    else:
+        mode = "reduce-overhead" if "overhead" in flags else None
+        compiled = torch.compile(model, backend="multiarch", mode=mode)
+    for arguments in 3 * (inputs if isinstance(inputs, list) else [(inputs,)]):
+        autocast = torch.autocast("cuda", torch.bfloat16, enabled="autocast" in flags)
+        with torch.set_grad_enabled(train), autocast:
+            output = compiled(*(argument.cuda() for argument in arguments))
+        if train:
+            output.backward(torch.ones_like(output))
+            model.zero_grad()
+    torch.cuda.synchronize()
+
+
+def outcome(program):
+    import torchext
+
+    torch.compiler.reset()
+    before = torchext.stats()
+    try:
+        serve(*program.split(":"))
+    except (Exception, torchext.StrictMiss) as error:
+        raised = f"{type(error).__name__}: {error}"
+    else:
+        raised = None
+    after = torchext.stats()
+    misses = [str(miss) for miss in after.details if miss not in before.details]
+    counts = {"graphs": after.graph_hits - before.graph_hits, "kernels": after.hits - before.hits}
+    return {**counts, "misses": misses, "raised": raised}
+
+
+if __name__ == "__main__":
+    torch.cuda.set_device(int(os.environ.get("DEVICE", "0")))
+    libraries = stand_in_for_libraries()
+    print(json.dumps({program: outcome(program) for program in sys.argv[1:]}))
