@@ -77,6 +77,11 @@ AOTI_BUNDLES = Feature(  # apart, because this module is slow to import
     "torch._inductor.rocm_multiarch_utils:"
     "compile_multiarch_bundle_from_llvm_ir(llvm_ir_path, output_bundle_path)",
 )
+TORCH_TARGETS = Feature("the default fleet leaves out torch's own targets", "torch._C:_cuda_getArchFlags")
+DEFAULT_BACKEND = Feature(
+    "Inductor is called without torch.compile's own wrapper, so a reset keeps its CUDA graphs",
+    "torch:_TorchCompileInductorWrapper(mode, options, dynamic)",
+)
 GRAPHS = Feature(
     "graphs are compiled by Inductor and not stored",
     """

@@ -7,6 +7,7 @@ import pytest
 from support import tools
 from support.fake_hip import MI250, MI300X
 from support.node import PROGRAMS, RocmNode
+from torchext import needs
 from torchext.bundle import CodeObject
 from torchext.store import open_pack
 
@@ -61,16 +62,17 @@ def test_every_launch_is_of_this_gpus_slice_on_the_programs_device(started):
     assert {"double", "triton_red", "triton_poi"} <= {each.kernel[:10] for each in launches}
 
 
-def test_the_same_pack_serves_an_older_rocm_and_the_configs_that_inductor_adds_there(pack, started):
-    node = RocmNode(pack.parent, [OLD_MI300X])
-    outcomes = node.start("inference", "inference:inductor", pack=pack)
+def test_the_pack_and_its_winners_serve_any_figure_for_registers(pack, started):
+    # So few that Inductor adds configs to the reduction, whichever compiler built it.
+    scant = RocmNode(pack.parent, [MI300X._replace(registers=8192)])
+    outcomes = scant.start("inference", "inference:inductor", pack=pack)
     assert_served(outcomes)
     assert outcomes["inference"]["kernels"] > started[1]["inference"]["kernels"]
+    assert scant.calls("hipEventElapsedTime")
 
-    assert node.calls("hipEventElapsedTime")
-    newer = RocmNode(pack.parent, [MI300X])
-    assert_served(newer.start("inference", pack=f"{pack},{node.cache}"))
-    assert newer.calls("hipEventElapsedTime") == []  # the older node's winners spare it all timing
+    old = RocmNode(pack.parent, [OLD_MI300X])
+    assert_served(old.start("inference", pack=f"{pack},{scant.cache}"))
+    assert old.calls("hipEventElapsedTime") == []
 
 
 def test_another_attention_library_is_a_miss_that_names_it(pack):
@@ -85,6 +87,21 @@ def test_a_broken_hip_is_reported_as_itself(pack):
     assert outcome["misses"] == []
 
 
+def test_a_torch_that_lacks_what_a_feature_needs_costs_a_warning_and_that_feature(pack):
+    features = ("GRAPHS", "WINNERS", "COMPILE_PROCESSES", "WARM_RECORDING", "AOTI_KERNELS", "DEFAULT_BACKEND")
+    outcomes = RocmNode(pack.parent, [MI300X]).start(
+        *(f"mlp:overhead:{name}" for name in features), pack=pack
+    )
+    for name, outcome in zip(features, outcomes.values(), strict=True):
+        [warning] = outcome["warnings"]
+        assert (
+            warning
+            == f"torchext: {getattr(needs, name).without}: torch.renamed does not exist in this release"
+        )
+        assert (outcome["raised"], outcome["misses"], outcome["kernels"] > 0) == (None, [], True), name
+        assert outcome["graphs"] == (name != "GRAPHS")
+
+
 def test_a_pack_of_the_first_release_starts_the_nodes_that_it_did_and_the_newer_ones(tmp_path):
     root = tools.TESTS.parent
     archive = subprocess.run(["git", "archive", RELEASE, "torchext"], cwd=root, capture_output=True)
@@ -92,7 +109,9 @@ def test_a_pack_of_the_first_release_starts_the_nodes_that_it_did_and_the_newer_
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
     libraries = {path.name: path for path in root.glob("torchext/**/*.so")}
     (tmp_path / "torchext/bundle/_shim.abi3.so").symlink_to(libraries["_shim.abi3.so"])
-    (tmp_path / "torchext/inductor/virtual/libtorchext_virtual.so").symlink_to(libraries["libtorchext_virtual.so"])
+    (tmp_path / "torchext/inductor/virtual/libtorchext_virtual.so").symlink_to(
+        libraries["libtorchext_virtual.so"]
+    )
 
     pack = build(tmp_path, ["convolution:train:autocast"], "mi300x", first=tmp_path)
     assert b"registers=65536" in b"".join(graphs_of(pack))

@@ -17,7 +17,8 @@ _MAY_HOLD_LITERAL = re.compile(rf"^.*(?:{'|'.join(FORMATS)}).*$", re.MULTILINE)
 _ARITHMETIC = re.compile(r"^(\s+%\S+ = f(?:add|sub|mul)) ", re.MULTILINE)
 # A definition that is no kernel: all that comes before its attributes, and the rest of the line.
 _FUNCTION = re.compile(
-    r'^(define (?![^@\n]*amdgpu_kernel)[^@\n]*@(?:"[^"]*"|[^(\n]+)\((?:[^()\n]|\((?:[^()\n]|\([^()\n]*\))*\))*\)'
+    r'^(define (?![^@\n]*amdgpu_kernel)[^@\n]*@(?:"[^"]*"|[^(\n]+)'
+    r"\((?:[^()\n]|\((?:[^()\n]|\([^()\n]*\))*\))*\)"
     r"(?: (?:local_)?unnamed_addr)?(?: addrspace\(\d+\))?)(.*)",
     re.MULTILINE,
 )

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+from torchext import needs
+from torchext.inductor.internals import is_available
 from torchext.targets import TARGETS, Archs, Profile, choose_fleet, profile_of_device
 
 _PROPERTIES = {
@@ -69,7 +71,7 @@ def _compiled_in() -> list[str]:
     import torch
 
     # torch.cuda.get_arch_list() reads the same string, but answers nothing on a machine without a GPU.
-    flags = torch._C._cuda_getArchFlags() if torch.version.hip else None
+    flags = torch._C._cuda_getArchFlags() if torch.version.hip and is_available(needs.TORCH_TARGETS) else None
     names = (name.partition(":")[0] for name in (flags or "").split())
     return [name for name in names if name in TARGETS and TARGETS[name].instinct]
 

@@ -1,14 +1,18 @@
 """Factories for `torchext build`, and an ordinary program that runs them: programs.py NAME[:FLAG...] ...
 
-The flags are train, autocast, overhead, ck and inductor. DEVICE picks the GPU. For each program it prints
-what was looked up, or what was raised.
+The flags are train, autocast, overhead, ck, inductor, and the name of a feature in `needs` that this torch
+is to lack. DEVICE picks the GPU. For each program it prints what was looked up, warned of or raised.
 """
 
 import json
+import logging
 import os
 import sys
+from contextlib import contextmanager, nullcontext
+from unittest import mock
 
 import torch
+import torch._inductor.utils
 import triton
 import triton.language as tl
 from torch import nn
@@ -38,10 +42,7 @@ def doubled(x):
 
 
 def inference():
-    """Two shapes, a user's kernel inside a graph and outside one, attention and a constant.
-
-    The reduction's registers are too many for the smaller of ROCm's two figures, and not for the larger.
-    """
+    """Two shapes, a user's kernel inside a graph and outside one, attention, a constant and a reduction."""
 
     def call(x, wide):
         y = F.scaled_dot_product_attention(doubled(x), x, x) * torch.tensor([0.5], device=x.device)
@@ -121,13 +122,26 @@ def serve(name, *flags):
     torch.cuda.synchronize()
 
 
+@contextmanager
+def lacking(feature):
+    import torchext
+    from torchext import needs
+
+    feature = vars(getattr(needs, feature))
+    with mock.patch.dict(feature, names=f"{feature['names']} torch:renamed"), torchext.enable(strict=False):
+        yield
+
+
 def outcome(program):
     import torchext
 
     torch.compiler.reset()
-    before = torchext.stats()
+    torch._inductor.utils.clear_caches()  # or a kernel that is loaded already is not looked up
+    before, warnings, flags = torchext.stats(), [], program.split(":")
+    logging.getLogger("torchext").filters = [lambda record: warnings.append(record.getMessage())]
     try:
-        serve(*program.split(":"))
+        with lacking(flags[-1]) if flags[-1].isupper() else nullcontext():
+            serve(*flags)
     except (Exception, torchext.StrictMiss) as error:
         raised = f"{type(error).__name__}: {error}"
     else:
@@ -135,7 +149,7 @@ def outcome(program):
     after = torchext.stats()
     misses = [str(miss) for miss in after.details if miss not in before.details]
     counts = {"graphs": after.graph_hits - before.graph_hits, "kernels": after.hits - before.hits}
-    return {**counts, "misses": misses, "raised": raised}
+    return {**counts, "misses": misses, "warnings": warnings, "raised": raised}
 
 
 if __name__ == "__main__":

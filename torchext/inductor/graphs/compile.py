@@ -6,7 +6,7 @@ While one graph compiles, the hashing, the look-up and the saving between those 
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -74,7 +74,20 @@ def compile_graph(
 
 def stock_inductor(mode: str | None, options: Mapping[str, Any] | None, name: str | None = None) -> Any:
     """The backend that `torch.compile` makes of these arguments by default."""
+    if not is_available(needs.DEFAULT_BACKEND):
+        return _PlainInductor({**torch._inductor.list_mode_options(mode or "default"), **(options or {})})
     return torch._TorchCompileInductorWrapper(mode, dict(options or {}), None, *([name] if name else []))
+
+
+@dataclass
+class _PlainInductor:
+    config: dict[str, Any]
+
+    def __call__(self, gm: Any, example_inputs: Sequence[Any]) -> Any:
+        return torch._inductor.compile(gm, example_inputs, self.config)
+
+    def reset(self) -> None:
+        pass
 
 
 class _Compilation:
