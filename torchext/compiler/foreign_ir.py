@@ -160,7 +160,8 @@ def _triton_metadata(path: Path, symbol: str) -> dict[str, Any]:
     if not isinstance(document, dict) or document.get("name") != symbol:
         return {}
     for name, kind in _METADATA.items():
-        if (value := document.get(name)) is not None and not (type(value) is kind and 0 <= value < 1 << 32):
+        value: Any = document.get(name)
+        if value is not None and not (type(value) is kind and value in range(1 << 32)):
             raise UsageError(
                 f"{name} is {json.dumps(value):.80} in {path}",
                 hint="give " + ("true or false" if kind is bool else "a whole number of bytes"),

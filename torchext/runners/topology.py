@@ -39,7 +39,7 @@ def _read_device(node: Path, environ: Mapping[str, str], root: Path) -> _Device 
     version = properties["gfx_target_version"]
     major, minor, stepping = version // 10000, version // 100 % 100, version % 100
     units = properties["simd_count"] // properties["simd_per_cu"]
-    if (10, 0) <= (major, minor) < (12, 5):
+    if major >= 10 and (major, minor) != (12, 5):
         units //= 2  # HIP counts pairs of units on RDNA
     if override := re.fullmatch(r"(\d+)\.(\d+)\.(\d+)", environ.get("HSA_OVERRIDE_GFX_VERSION", "").strip()):
         major, minor, stepping = map(int, override.groups())
