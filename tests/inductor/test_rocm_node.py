@@ -62,12 +62,16 @@ def test_every_launch_is_of_this_gpus_slice_on_the_programs_device(started):
     assert {"double", "triton_red", "triton_poi"} <= {each.kernel[:10] for each in launches}
 
 
+def reductions(node):
+    return {each.image for each in node.launches() if each.kernel.startswith("triton_red_fused_var")}
+
+
 def test_the_pack_and_its_winners_serve_any_figure_for_registers(pack, started):
     # So few that Inductor adds configs to the reduction, whichever compiler built it.
     scant = RocmNode(pack.parent, [MI300X._replace(registers=8192)])
-    outcomes = scant.start("inference", "inference:inductor", pack=pack)
+    outcomes = scant.start("inference:inductor", "inference", pack=pack, env={"TORCHEXT_ENABLE": 1})
     assert_served(outcomes)
-    assert outcomes["inference"]["kernels"] > started[1]["inference"]["kernels"]
+    assert reductions(scant) > reductions(started[0])
     assert scant.calls("hipEventElapsedTime")
 
     old = RocmNode(pack.parent, [OLD_MI300X])
