@@ -55,7 +55,7 @@ def fill(directory, count, shard):
             cache.put(*entry)
             yield entry
 
-    options = {"builds": Pack(SAMPLE).manifest.builds, "profiles": TARGETS, "shard": (shard, 2)}
+    options = {"builds": Pack(SAMPLE).manifest.software, "profiles": TARGETS, "shard": (shard, 2)}
     write_pack(directory / f"shard{shard}", cached(range(shard - 1, count, 2)), **options)
 
 
@@ -74,7 +74,7 @@ def open_and_serve(directory, count):
 
 def prune(directory, count):
     cache = Cache(directory / "cache")
-    size = sum(cache.file(kind, key(0)).stat().st_size for kind in ("kernels", "recipes"))
+    size = sum(cache.main.file(kind, key(0)).stat().st_size for kind in ("kernels", "recipes"))
     assert (
         abs(pruning.prune(cache.main, size * count // 2).removed.entries["kernels"] - count / 2) < count / 50
     )

@@ -28,7 +28,7 @@ import filelock  # noqa: F401  (once here, and not in each of a thousand forks)
 import platformdirs  # noqa: F401
 
 from torchext.store import Cache, Pack, Store, pruning, write_pack
-from torchext.targets import Builds
+from torchext.targets import Software
 
 FORK = multiprocessing.get_context("fork")
 KILLED = (-signal.SIGKILL, -signal.SIGPROF)
@@ -136,7 +136,7 @@ def under_kills(phase, args):
             slot, mark = choose.randrange(shared), f"{number}.{step}"
             store.cache.update("helpers", key(slot), functools.partial(add, mark))
             phase.log("marked", f"{slot}:{mark}")
-            if store.cache.faults.damaged:
+            if store.cache.damaged:
                 phase.log("torn", number)
 
     # SIGKILL mostly finds a worker waiting. SIGPROF ends one as abruptly, at some instant of its work.
@@ -175,7 +175,7 @@ def under_kills(phase, args):
         "writes_cut_off": len(list(phase.cache.path.rglob(".*.tmp"))),
         "updates": len(events["marked"]),
         "lost_updates": len(set(events["marked"]) - held),
-        "torn": len(events["torn"]) + phase.cache.faults.damaged,
+        "torn": len(events["torn"]) + len(phase.cache.damaged),
     }
 
 
@@ -237,10 +237,10 @@ def break_call(owner, name, number, choose):
 def under_damage(phase, args):
     pack = phase.directory / "pack"
     entries = (("helpers", key(number), code(number)) for number in range(args.kernels))
-    write_pack(pack, entries, builds=Builds(), profiles=[])
+    write_pack(pack, entries, software=Software(), profiles=[])
     members = [record.place for record in Pack(pack).records()]
     phase.cache.put("kernels", key("decoy"), b"another kernel")
-    shutil.move(phase.cache.file("kernels", key("decoy")), phase.directory / "decoy")
+    shutil.move(phase.cache.main.file("kernels", key("decoy")), phase.directory / "decoy")
 
     def work(number):
         store, choose = Store.open(pack, phase.cache.path, strict=True), random.Random(args.seed + number)
@@ -249,7 +249,7 @@ def under_damage(phase, args):
         while not phase.finishing.value:
             phase.serve(store, choose.randrange(args.kernels), choose.choice(["kernels", "helpers"]))
             time.sleep(0.05)
-        phase.log("damaged", sum(tier.faults.damaged for tier in store.tiers))
+        phase.log("damaged", sum(len(tier.damaged) for tier in store.tiers))
 
     choose, applied = random.Random(args.seed), collections.Counter()
     workers = [phase.start(work, number) for number in range(args.processes)]
@@ -257,7 +257,7 @@ def under_damage(phase, args):
     while (cases := [case for case in DAMAGE if applied[case] < args.damage]) and time.monotonic() < deadline:
         time.sleep(0.01)
         case, number = choose.choice(cases), choose.randrange(args.kernels)
-        path = phase.cache.file("kernels", key(number))
+        path = phase.cache.main.file("kernels", key(number))
         with contextlib.suppress(OSError, ValueError, IndexError):  # a worker got there first
             if path.is_dir():
                 path.rmdir()

@@ -1,4 +1,4 @@
-"""Checks that imports go one way, and that torch's and Triton's internals stay in their files."""
+"""Checks that imports go one way, and that torch's and Triton's internals are listed and confined."""
 
 import ast
 import re
@@ -8,34 +8,21 @@ from pathlib import Path
 
 # Each may import those before it.
 LAYERS = (
-    *("errors", "progress", "processes", "settings", "patching", "needs", "_imports"),
-    *(
-        "targets",
-        "bundle",
-        "store",
-        "compiler",
-        "runtime",
-        "inductor",
-        "_enable",
-        "_autoload",
-        "runners",
-        "cli",
-    ),
+    *("errors", "progress", "settings", "patching", "files", "redaction", "_imports", "processes"),
+    *("targets", "bundle", "store", "job", "needs", "compiler", "loader", "serving", "graphs", "inductor"),
+    *("virtual", "workloads", "building", "_backend", "_autoload", "runners", "wheels", "doctor", "cli"),
     "__main__",
 )
+USE_TORCHS_INTERNALS = ("graphs/", "inductor/", "virtual/", "workloads/calling.py", "workloads/placement.py")
 PUBLIC_TRITON = re.compile(
     r"triton(\.language(\.extra(\.libdevice)?)?|\.(jit|cdiv|Config|TritonError|__version__))?"
 )
 USE_TRITONS_INTERNALS = {
     *(f"compiler/{name}.py" for name in ("direct", "fingerprint", "lowering", "options", "request", "trace")),
-    *(
-        "compiler/variables.py",
-        "runtime/compiled_kernel.py",
-        "runtime/serving.py",
-        "runtime/triton_patches.py",
-    ),
-    "inductor/virtual/driver.py",
+    *(f"serving/{name}.py" for name in ("compiled_kernel", "server", "triton_patches")),
+    *("compiler/variables.py", "virtual/driver.py"),
 }
+LISTED = set(re.findall(r"\w+", (Path(__file__).parents[1] / "torchext/needs.py").read_text("utf-8")))
 
 
 def imported(tree: ast.AST) -> Iterator[tuple[int, str]]:
@@ -46,8 +33,14 @@ def imported(tree: ast.AST) -> Iterator[tuple[int, str]]:
             yield from (
                 (node.lineno, f"{'.' * node.level}{node.module}.{alias.name}") for alias in node.names
             )
-        elif isinstance(node, ast.Attribute) and re.fullmatch(r"(torch|triton)(\.\w+)+", ast.unparse(node)):
-            yield node.lineno, ast.unparse(node)
+        elif isinstance(node, ast.Attribute | ast.Call):
+            text = re.sub(r"^private\('([\w.]+)'\)", r"torch.\1", ast.unparse(node))
+            if re.fullmatch(r"(torch|triton)(\.\w+)+", text):
+                yield node.lineno, text
+            elif patched := re.match(
+                r"(?:patches|early|attached)\.(?:set|wrap)\([^,]+, '(?!__|value)(\w+)'", text
+            ):
+                yield node.lineno, f"patched.{patched[1]}"
 
 
 def fault(file: str, name: str) -> str | None:
@@ -58,10 +51,14 @@ def fault(file: str, name: str) -> str | None:
         return f"{layer} may not import {rest[0]}"
     if package in ("torch", "triton") and LAYERS.index(layer) <= LAYERS.index("store"):
         return f"{layer} may not use {package}"
-    if package == "torch" and layer != "inductor" and any(re.match(r"_[^_]", part) for part in rest):
-        return "a private name of torch outside inductor/"
-    if package == "triton" and file not in USE_TRITONS_INTERNALS and not PUBLIC_TRITON.fullmatch(name):
+    of_torch = package == "torch" and any(re.match(r"_[^_]", part) for part in rest)
+    of_triton = package == "triton" and not PUBLIC_TRITON.fullmatch(name)
+    if of_torch and not file.startswith(USE_TORCHS_INTERNALS):
+        return "a private name of torch outside the files listed for them"
+    if of_triton and file not in USE_TRITONS_INTERNALS:
         return "an internal name of Triton outside the files listed for them"
+    if (of_torch or of_triton or package == "patched") and not LISTED.issuperset(rest):
+        return "needs.py does not list it"
     return None
 
 

@@ -37,7 +37,7 @@ def _lacking(item):
 
 @functools.cache
 def _has_amd_gpu():
-    from torchext.runtime import hip
+    from torchext.loader import hip
 
     try:
         return bool(hip.devices())

@@ -8,34 +8,34 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torchext._enable import enable as enable
+    from torchext.building.kernels import compile_kernel as compile_kernel
+    from torchext.building.kernels import compile_llvm_ir as compile_llvm_ir
+    from torchext.building.prebuild import prebuild as prebuild
     from torchext.errors import BuildError as BuildError
     from torchext.errors import StrictMiss as StrictMiss
     from torchext.errors import TorchextError as TorchextError
     from torchext.errors import UnsupportedError as UnsupportedError
     from torchext.errors import UsageError as UsageError
-    from torchext.inductor.kernels import compile_kernel as compile_kernel
-    from torchext.inductor.kernels import compile_llvm_ir as compile_llvm_ir
-    from torchext.inductor.prebuild import prebuild as prebuild
-    from torchext.runtime.background import wait as wait
-    from torchext.runtime.fat_kernel import FatKernel as FatKernel
-    from torchext.runtime.stats import stats as stats
+    from torchext.inductor.enabling import enable as enable
+    from torchext.job.queue import wait as wait
+    from torchext.job.stats import stats as stats
+    from torchext.loader.fat_kernel import FatKernel as FatKernel
 
 __version__ = "0.1.0"
 
 _HOMES = {
     "BuildError": "errors",
-    "FatKernel": "runtime.fat_kernel",
+    "FatKernel": "loader.fat_kernel",
     "StrictMiss": "errors",
     "TorchextError": "errors",
     "UnsupportedError": "errors",
     "UsageError": "errors",
-    "compile_kernel": "inductor.kernels",
-    "compile_llvm_ir": "inductor.kernels",
-    "enable": "_enable",
-    "prebuild": "inductor.prebuild",
-    "stats": "runtime.stats",
-    "wait": "runtime.background",
+    "compile_kernel": "building.kernels",
+    "compile_llvm_ir": "building.kernels",
+    "enable": "inductor.enabling",
+    "prebuild": "building.prebuild",
+    "stats": "job.stats",
+    "wait": "job.queue",
 }
 __all__ = list(_HOMES)
 

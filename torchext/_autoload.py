@@ -29,8 +29,8 @@ def autoload() -> None:
 def _enable() -> None:
     from torchext import enable, settings
     from torchext.errors import StrictMiss, TorchextError
-    from torchext.runtime import hook
-    from torchext.runtime.stats import warn_once
+    from torchext.job.journal import warn_once
+    from torchext.serving import hook
 
     try:
         if hook.active() is None and settings.flag(settings.ENABLE):

@@ -71,5 +71,8 @@ class StrictMiss(Explained):
 def nearest(name: str, known: Iterable[str]) -> str | None:
     """The known name that `name` is most likely a misspelling of: the first, among equals."""
     likeness = {each: difflib.SequenceMatcher(None, each, name).ratio() for each in known}
-    best = max(likeness, key=likeness.__getitem__, default=None)
-    return best if best is not None and likeness[best] >= 0.5 else None
+    return max((each for each in likeness if likeness[each] >= 0.5), key=likeness.__getitem__, default=None)
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str | None:
+    return f"did you mean {guess}?" if (guess := nearest(name, known)) else None

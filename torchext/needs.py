@@ -1,14 +1,25 @@
-"""What a node needs of torch beyond its public names, by the feature that needs it.
+"""All that we need of torch and Triton beyond their public names, by the feature that needs it.
 
-A feature is checked before its code runs, so a release that lacks a name costs that feature and no other.
-A name is a module, a colon and attributes, with the parameters that it must take in brackets.
+`doctor` checks the list, and `scripts/check_imports.py` that the source uses nothing else. A node checks a
+feature of torch's before its code runs, so a release that lacks a name costs that feature and no other.
+A line is a module, a colon and attributes, each with the parameters that it must take in brackets.
 """
 
+import functools
 import pkgutil
 import re
 from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
 
-from torchext.patching import lacking, require
+from torchext.job.journal import warn_once
+from torchext.patching import MissingHookPoint, lacking, require
+from torchext.targets.installed import is_rocm_torch
+
+
+def private(name: str) -> Any:
+    """The module `torch.<name>`."""
+    return import_module(f"torch.{name}")
 
 
 @dataclass(frozen=True)
@@ -18,111 +29,184 @@ class Feature:
     for_strict: bool = False  # without it, a strict job might compile unseen
 
     def check(self) -> None:
-        for module, path, parameters in re.findall(r"([\w.]+):([\w.]+)(?:\((.*?)\))?", self.names):
+        for module, names in re.findall(r"([\w.]+):(.*)", self.names):
             try:
-                found = pkgutil.resolve_name(f"{module}:")
+                home = pkgutil.resolve_name(f"{module}:")
             except ImportError as error:
                 raise lacking(f"{module} cannot be imported ({error})") from None
-            *owners, name = path.split(".")
-            for owner in owners:
-                found = require(found, owner)
-            require(found, name, re.findall(r"\w+", parameters))
+            for path, parameters in re.findall(r"([\w.]+)(?:\((.*?)\))?", names):
+                *owners, name = path.split(".")
+                require(functools.reduce(require, owners, home), name, re.findall(r"\w+", parameters))
+
+    def is_available(self, strict: bool = False) -> bool:
+        """False, after one warning, where this release lacks it. If `strict` rests on it, an error."""
+        try:
+            self.check()
+        except MissingHookPoint as error:
+            if strict and self.for_strict:
+                raise
+            warn_once(f"{self.without}: {error.message}")
+            return False
+        return True
 
 
+KERNELS = Feature(
+    "Triton compiles as usual",
+    """
+    triton: knobs.amd knobs.cache.dir knobs.compilation knobs.language.default_fp_fusion knobs.runtime
+    triton._C.libtriton: get_cache_invalidating_env_vars
+    triton.backends.amd.compiler: HIPBackend.parse_options HIPBackend.pack_metadata
+    triton.backends.compiler: GPUTarget
+    triton.compiler: ASTSource.parse_options make_backend
+    triton.compiler.compiler: compile(src, target, options) CompiledKernel
+    triton.runtime: driver cache.get_cache_manager jit.JITCallable jit.JITFunction
+    """,
+)
+COMPILING = Feature(
+    "no kernel can be built, and a node leaves its misses to Triton",
+    """
+    triton._C.libtriton: amd.link_hsaco ir.module.verify ir.parse_mlir_module llvm.init_targets
+    triton.backends.amd.compiler: HIPBackend.add_stages HIPBackend.get_codegen_implementation
+    triton.backends.compiler: Language
+    triton.compiler: ASTSource.make_ir CompilationError compiler.filter_traceback
+    triton.experimental.gluon._runtime: GluonASTSource
+    triton.runtime: driver.__class__.active
+    """,
+)
+C_HELPER = Feature(
+    "a node needs a C compiler", "triton.backends.amd.driver: compile_module_from_src(src, name)"
+)
+EVERY_CONFIG = Feature(
+    "a recording lacks the configs that lost in autotuning results on disk",
+    "triton.runtime.autotuner: Autotuner.prune_configs(kwargs)",
+)
 COMPILE_PROCESSES = Feature(
     "Inductor's compile processes may work without torchext",
-    """
-    torch._inductor.async_compile:AsyncCompile.use_process_pool
-    torch._inductor.async_compile:shutdown_compile_workers
-    torch._inductor.async_compile:_pool_set
-    """,
+    "torch._inductor.async_compile: AsyncCompile.use_process_pool shutdown_compile_workers _pool_set",
     for_strict=True,
 )
 WARM_RECORDING = Feature(
     "a recording may lack the kernels that are in Inductor's own cache",
     """
-    torch._inductor.triton_bundler:TritonBundler.load_autotuners
-    torch._inductor.codecache:PyCodeCache.modules_no_attr
+    torch._inductor.triton_bundler: TritonBundler.load_autotuners
+    torch._inductor.codecache: PyCodeCache.modules_no_attr.clear
     """,
 )
 STRICT_TEMPLATES = Feature(
     "a matrix kernel that is not prebuilt may drop out of Inductor's tuning unseen",
     """
     torch._inductor.select_algorithm:AlgorithmSelectorCache.make_precompile_fn(precompilation_timeout_seconds)
-    torch._inductor.select_algorithm:AlgorithmSelectorCache.make_benchmark_fn
-    torch._inductor.config:autotune_in_subproc
+    torch._inductor.select_algorithm: AlgorithmSelectorCache.make_benchmark_fn
+    torch._inductor.config: autotune_in_subproc
     """,
     for_strict=True,
 )
 WINNERS = Feature(
     "Inductor keeps the winners of its tuning itself, and packs do not carry them",
     """
-    torch._inductor.runtime.autotune_cache:AutotuneCache.create(inductor_meta, filename, configs_hash)
-    torch._inductor.runtime.autotune_cache:AutotuneCache.local_cache
-    torch._inductor.runtime.triton_heuristics:CachingAutotuner(autotune_cache_info)
-    torch._inductor.runtime.triton_heuristics:CachingAutotuner._dynamic_scale_rblock
-    torch.compiler.config:cache_key_tag
+    torch._inductor.runtime.autotune_cache: AutotuneCache.create(inductor_meta, filename, configs_hash)
+    torch._inductor.runtime.autotune_cache: AutotuneCache.local_cache
+    torch._inductor.runtime.triton_heuristics: CachingAutotuner(autotune_cache_info)
+    torch._inductor.runtime.triton_heuristics: CachingAutotuner._dynamic_scale_rblock
+    torch.compiler.config: cache_key_tag
     """,
 )
 AOTI_KERNELS = Feature(
     "AOTInductor bundles kernels by itself",
     """
-    torch._inductor.runtime.triton_heuristics:CachingAutotuner.save_gpu_kernel(stream, launcher)
-    torch._inductor.codecache:CudaKernelParamCache.get
-    torch._inductor.config:aot_inductor.emit_multi_arch_kernel
+    torch._inductor.runtime.triton_heuristics: CachingAutotuner.save_gpu_kernel(stream, launcher)
+    torch._inductor.codecache: CudaKernelParamCache.get
+    torch._inductor.config: aot_inductor.emit_multi_arch_kernel
     """,
 )
 AOTI_BUNDLES = Feature(  # apart, because this module is slow to import
     AOTI_KERNELS.without,
-    "torch._inductor.rocm_multiarch_utils:"
+    "torch._inductor.rocm_multiarch_utils: "
     "compile_multiarch_bundle_from_llvm_ir(llvm_ir_path, output_bundle_path)",
 )
-TORCH_TARGETS = Feature("the default fleet leaves out torch's own targets", "torch._C:_cuda_getArchFlags")
+TORCH_TARGETS = Feature("the default fleet leaves out torch's own targets", "torch._C: _cuda_getArchFlags")
 DEFAULT_BACKEND = Feature(
     "Inductor is called without torch.compile's own wrapper, so a reset keeps its CUDA graphs",
-    "torch:_TorchCompileInductorWrapper(mode, options, dynamic)",
+    "torch: _TorchCompileInductorWrapper(mode, options, dynamic)",
 )
 GRAPHS = Feature(
     "graphs are compiled by Inductor and not stored",
     """
-    torch._functorch._aot_autograd.autograd_cache:autograd_cache_key(example_inputs, config)
-    torch._functorch._aot_autograd.autograd_cache:check_node_safe
-    torch._functorch._aot_autograd.autograd_cache:AOTAutogradCachePickler.get_hash
-    torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache._lookup(key, args)
-    torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache.save(key, entry)
-    torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache._filter_backed_symints
-    torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache.evaluate_guards
-    torch._functorch._aot_autograd.schemas:ViewAndMutationMeta(bw_donated_idxs)
-    torch._functorch.config:enable_autograd_cache
-    torch._functorch.config:bundled_autograd_cache
-    torch._functorch.config:autograd_cache_allow_custom_autograd_functions
-    torch._functorch.config:force_non_lazy_backward_lowering
-    torch._dynamo.config:caching_precompile
-    torch._inductor.config:fx_graph_cache
-    torch._inductor.config:bundle_triton_into_fx_graph_cache
-    torch._inductor.config:compile_threads
-    torch._inductor.config:force_shape_pad
-    torch.compiler.config:force_disable_caches
-    torch._inductor.compile_fx:compile_fx(inner_compile, config_patches)
-    torch._inductor.compile_fx:compile_fx_inner
-    torch._inductor.async_compile:AsyncCompile.wakeup
-    torch._inductor.codecache:CacheBase.get_system
-    torch._inductor.codecache:code_hash
-    torch._inductor.cpu_vec_isa:pick_vec_isa
-    torch._inductor.fx_passes.pad_mm:_should_pad
-    torch._inductor.lowering:fallbacks
-    torch._inductor.runtime.cache_dir_utils:cache_dir
-    torch.utils._triton:triton_hash_with_backend
-    torch.utils._python_dispatch:_disable_current_modes
-    torch._subclasses:FakeTensor
-    torch._subclasses:FakeTensorMode.dispatch(func, types, args, kwargs)
-    torch._subclasses.fake_tensor:is_fake
-    torch._guards:tracing
-    torch._guards:TracingContext.try_get
-    torch._ops:OpOverload
-    torch._prims_common:clone_preserve_strides
-    torch._C:_DisableAutocast
-    torch._C:_autograd._get_current_graph_task_keep_graph
+    torch._functorch._aot_autograd.autograd_cache: autograd_cache_key(example_inputs, config) check_node_safe
+    torch._functorch._aot_autograd.autograd_cache: AOTAutogradCachePickler.get_hash
+    torch._functorch._aot_autograd.autograd_cache: AOTAutogradCache._lookup(key, args)
+    torch._functorch._aot_autograd.autograd_cache: AOTAutogradCache.save(key, entry)
+    torch._functorch._aot_autograd.autograd_cache: AOTAutogradCache._filter_backed_symints
+    torch._functorch._aot_autograd.autograd_cache: AOTAutogradCache.evaluate_guards
+    torch._functorch._aot_autograd.schemas: ViewAndMutationMeta(bw_donated_idxs)
+    torch._functorch.config: enable_autograd_cache bundled_autograd_cache force_non_lazy_backward_lowering
+    torch._functorch.config: autograd_cache_allow_custom_autograd_functions
+    torch._dynamo.config: caching_precompile
+    torch._inductor.config: fx_graph_cache bundle_triton_into_fx_graph_cache compile_threads force_shape_pad
+    torch.compiler.config: force_disable_caches
+    torch._inductor.compile_fx: compile_fx(inner_compile, config_patches) compile_fx_inner
+    torch._inductor.async_compile: AsyncCompile.wakeup
+    torch._inductor.codecache: CacheBase.get_system code_hash
+    torch._inductor.cpu_vec_isa: pick_vec_isa
+    torch._inductor.fx_passes.pad_mm: _should_pad
+    torch._inductor.lowering: fallbacks
+    torch._inductor.runtime.cache_dir_utils: cache_dir
+    torch.utils._triton: triton_hash_with_backend
+    torch.utils._python_dispatch: _disable_current_modes
+    torch.utils._pytree: tree_leaves tree_map tree_map_only
+    torch._subclasses: FakeTensor FakeTensorMode.dispatch(func, types, args, kwargs) fake_tensor.is_fake
+    torch: _guards.tracing _guards.TracingContext.try_get _ops.OpOverload _prims_common.clone_preserve_strides
+    torch._C: _DisableAutocast _autograd._get_current_graph_task_keep_graph
     """,
     for_strict=True,
 )
+VIRTUAL_GPU = Feature(
+    "no model can be built, verified or forecast here",
+    """
+    torch._C: DisableTorchFunction DispatchKey.CPU DispatchKey.CUDA DispatchKeySet _DisablePythonDispatcher
+    torch._C: _DisableTorchDispatch _autograd.DeviceType _dispatch_get_registrations_for_dispatch_key
+    torch._C: _dispatch_has_kernel _should_allow_numbers_as_tensors _from_dlpack _to_dlpack
+    torch._C: _ConvBackend.Miopen _conv_determine_backend_memory_format _select_conv_backend
+    torch._C: _ensureCUDADeviceGuardSet _get_sdp_priority_order _dynamo.guards._empty_strided_cuda
+    torch.cuda: Event Stream default_generators graphs._cuda_isCurrentStreamCapturing _CudaDeviceProperties
+    torch.cuda: _cached_device_count _cudart _exchange_device _maybe_exchange_device _initialized
+    torch.cuda: _is_in_bad_fork
+    torch: version.cuda version.hip library._impls library.get_kernel _library.utils.lookup_op
+    torch._dynamo: exc.BackendCompilerFailed maybe_mark_dynamic utils.common_constant_types
+    torch._inductor.compile_fx: cudagraphify(model)
+    torch._inductor: list_mode_options codecache.torch_key runtime.hints.DeviceProperties
+    torch._inductor.runtime.benchmarking: benchmarker.benchmark_gpu
+    torch._inductor.runtime.triton_compat: triton_key
+    torch._inductor.runtime.triton_helpers: set_driver_to_gpu
+    torch._inductor.runtime.triton_heuristics: CachingAutotuner.run CachingAutotuner._precompile_config
+    torch._inductor.runtime.triton_heuristics: CachingAutotuner.precompile(static_triton_bundle_key)
+    torch._inductor.runtime.triton_heuristics: CachingAutotuner._dynamic_scale_rblock
+    torch._inductor.runtime.triton_heuristics: StaticTritonCompileResult.can_statically_launch
+    torch.utils: _python_dispatch.TorchDispatchMode _triton.has_triton
+    triton.backends.amd.driver: HIPDriver.is_active HIPDriver.get_current_target
+    triton: backends.backends backends.driver.GPUDriver runtime.driver._active runtime.driver._default
+    """,
+)
+FORECASTS = Feature(
+    "a running model's graphs are not built for the rest of the fleet",
+    """
+    torch._dynamo: source.LocalSource symbolic_convert.TensorifyState.specialize utils.get_metrics_context
+    torch._higher_order_ops.triton_kernel_wrap: kernel_side_table
+    torch._library: custom_ops.OPDEFS.get simple_registry.singleton.find
+    torch.fx._graph_pickler: GraphPickler.loads Options(ops_filter)
+    torch: fx.graph_module._get_attr _ops.OpOverloadPacket
+    """,
+)
+FEATURES = {name.lower(): value for name, value in list(globals().items()) if isinstance(value, Feature)}
+
+
+def lacking_features() -> dict[str, str]:
+    """Why this torch and Triton cannot have each feature that they lack."""
+    found = {}
+    for name, feature in FEATURES.items():
+        try:
+            if feature is not TORCH_TARGETS or is_rocm_torch():
+                feature.check()
+        except MissingHookPoint as error:
+            found[name] = error.message
+    return found

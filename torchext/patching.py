@@ -2,13 +2,14 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
-from types import TracebackType
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torchext.errors import UnsupportedError
 
+SUPPORTED = "use a torch and Triton release that this torchext supports"
+MOVED = (ImportError, AttributeError, TypeError)  # a module, an attribute or a parameter that is gone
 _ABSENT = object()
 
 
@@ -17,7 +18,22 @@ class MissingHookPoint(UnsupportedError):
 
 
 def lacking(what: str) -> MissingHookPoint:
-    return MissingHookPoint(what, hint="use a torch and Triton release that this torchext supports")
+    return MissingHookPoint(what, hint=SUPPORTED)
+
+
+@contextmanager
+def probing() -> Iterator[None]:
+    """What Python raises when a library has moved something, as an error of ours."""
+    try:
+        yield
+    except MOVED as error:
+        raise lacking(f"{type(error).__name__}: {error}") from error
+
+
+def expect(what: str, found: object, wanted: object) -> None:
+    """How a patch reports that it did not take effect."""
+    if found != wanted:
+        raise lacking(f"a self-check failed: {what} is {found!r}, not {wanted!r}")
 
 
 def require(owner: Any, name: str, parameters: Iterable[str] = ()) -> Any:
@@ -75,9 +91,7 @@ class Patches:
     def __enter__(self) -> "Patches":
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *error: object) -> None:
         self.undo()
 
 

@@ -49,7 +49,7 @@ def stock_triton(generated_in, targets, processes):
 
 
 def torchext_build(generated_in, targets, codegen, select=None, copies=1):
-    from torchext.compiler.session import BuildSession
+    from torchext.building.session import BuildSession
     from torchext.store import Store
     from torchext.targets import parse_archs
 

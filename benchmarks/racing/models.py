@@ -3,11 +3,12 @@
 import os
 import resource
 import time
+from functools import partial
 
 import torchext
-from torchext.inductor.sources import parse_source
-from torchext.inductor.virtual import run_job
 from torchext.targets import parse_archs
+from torchext.virtual import Worker, run_on_gpus
+from torchext.workloads import parse_source
 
 
 def prebuild(model, archs, output=None, codegen="triton"):
@@ -27,22 +28,20 @@ def start(model, arch, pack, compile_threads=None, hashed=False):
     source, started = parse_source(model), time.time()
     directories = {name: os.environ[name] for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
     payload = (source, pack, directories, compile_threads or len(os.sched_getaffinity(0)), hashed)
-    preload = ["torchext.inductor.backend", "torchext.inductor.sources.workload", *source.preload]
-    [result] = run_job(parse_archs(arch), f"{__name__}:on_virtual_gpu", payload, label=model, preload=preload)
+    preload = ["torchext._backend", "torchext.workloads.calling", *source.preload]
+    [result] = run_on_gpus(parse_archs(arch), partial(on_virtual_gpu, *payload), label=model, preload=preload)
     return {**result, "imports": result.pop("began") - started}
 
 
-def on_virtual_gpu(payload, worker):
+def on_virtual_gpu(source, pack, directories, threads, hashed):
     import torch
     from torch._inductor import async_compile, codecache, config
     from torch.utils._triton import triton_hash_with_backend
     from triton.runtime.cache import triton_key
 
     from support.inductor_node import become_a_node
-    from torchext.inductor.backend import multiarch
-    from torchext.inductor.sources.workload import run_source
+    from torchext._backend import multiarch
 
-    source, pack, directories, threads, hashed = payload
     os.environ.update(directories)
     become_a_node()  # Inductor's static launcher, which its warm cache relies on
     config.strict_static_triton_launcher = False
@@ -53,7 +52,9 @@ def on_virtual_gpu(payload, worker):
             remembered.cache_clear()
     began, spent = time.time(), []
     if pack:
-        os.environ.update(TORCHEXT_PACKS=pack, TORCHEXT_STRICT="1", TORCHEXT_ARCHS=worker.profile.name)
+        os.environ.update(
+            TORCHEXT_PACKS=pack, TORCHEXT_STRICT="1", TORCHEXT_ARCHS=Worker.current.profile.name
+        )
         compiler = multiarch
     else:
         # Forked compile processes keep the virtual GPU, and save the peer an import of torch in each.
@@ -66,7 +67,7 @@ def on_virtual_gpu(payload, worker):
         spent.append(time.perf_counter() - started)
         return compiled
 
-    run_source(source, timed)
+    source.run(timed)
     async_compile.shutdown_compile_workers()
     counters = torch._dynamo.utils.counters
     tracing = sum(torch._dynamo.utils.compilation_time_metrics["_compile.compile_inner"]) - sum(spent)

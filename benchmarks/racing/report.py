@@ -6,8 +6,8 @@ import re
 import statistics
 from pathlib import Path
 
-from torchext.compiler.identity import local_builds
 from torchext.compiler.toolchain import find_toolchain
+from torchext.targets.installed import local_software
 
 
 def markdown(results):
@@ -56,7 +56,7 @@ def plot(results, path):
 
 
 def _machine():
-    builds, toolchain = local_builds(), find_toolchain()
+    builds, toolchain = local_software(), find_toolchain()
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return (
         f"{len(os.sched_getaffinity(0))} cores of {processor[1] if processor else platform.machine()}; "

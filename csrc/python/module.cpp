@@ -85,15 +85,6 @@ PyObject* select_target(PyObject*, PyObject* arguments) {
   });
 }
 
-PyObject* mismatch(PyObject*, PyObject* arguments) {
-  return guarded([&] {
-    PyObject *target, *device;
-    if (!PyArg_ParseTuple(arguments, "UU", &target, &device)) throw Raised{};
-    std::optional<std::string> reason = torchext::mismatch(utf8(target), utf8(device));
-    return reason ? text(*reason) : none();
-  });
-}
-
 PyObject* hip_runtime(PyObject*, PyObject*) {
   return guarded([] {
     int version = 0;
@@ -136,7 +127,6 @@ PyMethodDef methods[] = {
     {"read_code_object", read_code_object, METH_O, nullptr},
     {"count_hidden_arguments", count_hidden_arguments, METH_VARARGS, nullptr},
     {"select_target", select_target, METH_VARARGS, nullptr},
-    {"mismatch", mismatch, METH_VARARGS, nullptr},
     {"hip_runtime", hip_runtime, METH_NOARGS, nullptr},
     {"hip_devices", hip_devices, METH_NOARGS, nullptr},
     {},

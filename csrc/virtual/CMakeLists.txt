@@ -5,4 +5,4 @@ target_compile_options(torchext_virtual PRIVATE -Wall -Wextra -fno-exceptions)
 # It loads before torch, and must not bring in an older libstdc++ than the one torch would find.
 target_link_options(torchext_virtual PRIVATE LINKER:--as-needed)
 set_target_properties(torchext_virtual PROPERTIES CXX_VISIBILITY_PRESET hidden)
-install(TARGETS torchext_virtual LIBRARY DESTINATION torchext/inductor/virtual)
+install(TARGETS torchext_virtual LIBRARY DESTINATION torchext/virtual)

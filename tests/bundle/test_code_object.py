@@ -40,7 +40,7 @@ def test_the_figures_equal_those_in_llvms_own_listing(function, signature, targe
     assert (kernel.private_bytes, kernel.wave_size) == (listed("ScratchSize"), TARGETS[target].wave_size)
     assert len(parsed.text) >= listed("codeLenInByte")
     assert parsed.occupancy(replace(item.launch, lds=0)) == listed("Occupancy")
-    check_code_object(item.code, item.launch, target, signature, hidden=2)
+    check_code_object(item.code, item.launch, target, signature)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -70,7 +70,7 @@ def test_lds_limits_occupancy_and_too_much_of_it_is_no_error():
 
 def test_every_scalar_type_has_the_size_that_triton_gives_it():
     item = stock_slice("gfx942", scalars, SCALARS)
-    check_code_object(item.code, item.launch, "gfx942", SCALARS, hidden=2)
+    check_code_object(item.code, item.launch, "gfx942", SCALARS)
     parameters = CodeObject.parse(item.code).kernels[0].parameters
     assert [parameter.size for parameter in parameters] == [8, 1, 1, 2, 4, 8, 1, 8, 2, 2, 4, 8, 8, 8]
 
@@ -92,13 +92,12 @@ def test_every_scalar_type_has_the_size_that_triton_gives_it():
         ("gfx942", {}, (("out", "i64"), *SIGNATURE[1:]), "out is i64, and the code takes a pointer"),
         ("gfx942", {}, SIGNATURE[:2], "no argument 3"),
         ("gfx942", {}, SIGNATURE * 2, "has 6 arguments, and the code takes 5"),
-        ("gfx942", {}, (*SIGNATURE, ("extra", "*i8")), "1 hidden pointers after its signature, and 2 were"),
     ],
 )
 def test_a_mismatch_is_named(built, launch, signature, words):
     item = stock_slice(built)
     with pytest.raises(BuildError, match=words):
-        check_code_object(item.code, replace(item.launch, **launch), "gfx942", signature, hidden=2)
+        check_code_object(item.code, replace(item.launch, **launch), "gfx942", signature)
 
 
 def test_an_undefined_symbol_is_refused():

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 
 from support.stock_kernels import packed, stock_bundle
-from torchext.compiler.toolchain import survey
+from torchext.compiler.toolchain import find_clangs
 
 CSRC = Path(__file__).parents[2] / "csrc"
 
 
 def clang_with_libfuzzer():
-    for found in survey():
+    for found in find_clangs():
         if found.toolchain:
             asked = subprocess.run(
                 [found.clang, "-print-resource-dir"], capture_output=True, text=True, check=True

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from torchext.bundle import Bundle, Launch, Slice, mismatch
+from torchext.bundle import Bundle, Launch, Slice
 
 
 def selected(device, *targets):
@@ -41,9 +41,3 @@ def test_a_bare_setting_matches_both_signs_and_opposite_signs_never_match(device
 )
 def test_the_most_specific_slice_that_fits_is_selected(device, targets, expected):
     assert selected(device, *targets.split()) == expected
-
-
-def test_each_rejected_slice_keeps_its_reason():
-    targets = ("gfx90a", "gfx942:xnack+", "gfx942:sramecc-", "gfx942:xnack", "gfx942")
-    reasons = ["another processor", "needs xnack on", "needs sramecc off", "not a target ID", None]
-    assert [mismatch(target, "gfx942:sramecc+:xnack-") for target in targets] == reasons

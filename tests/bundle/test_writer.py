@@ -4,8 +4,9 @@ from dataclasses import replace
 import pytest
 
 from support.stock_kernels import run_bundler, stock_bundle
-from torchext.bundle import ALIGNMENT, Bundle
-from torchext.compiler.toolchain import survey
+from torchext.bundle import Bundle
+from torchext.bundle.writer import ALIGNMENT
+from torchext.compiler.toolchain import find_clangs
 from torchext.errors import BundleError
 
 TARGETS = ("gfx1100", "gfx90a:xnack+", "gfx90a:xnack-", "gfx942", "gfx950")
@@ -13,7 +14,7 @@ TARGETS = ("gfx1100", "gfx90a:xnack+", "gfx90a:xnack-", "gfx942", "gfx950")
 
 def bundlers(bundle):
     """Each bundler, with the slices whose processors it knows. It misspells the ID of any other."""
-    toolchains = [candidate.toolchain for candidate in survey() if candidate.toolchain]
+    toolchains = [candidate.toolchain for candidate in find_clangs() if candidate.toolchain]
     assert toolchains
     older = bundle.only(set(bundle.targets) - {"gfx950"})
     return [(toolchain.bundler, bundle if toolchain.major >= 20 else older) for toolchain in toolchains]

@@ -8,9 +8,9 @@ import time
 import pytest
 
 from support import kernels, tools
+from support.kernels import record
 from torchext.bundle import Bundle
 from torchext.cli.main import main
-from torchext.compiler.frontend import record
 from torchext.store import Cache, Pack
 from torchext.store.entry import RECIPES
 

@@ -3,29 +3,40 @@ import sys
 
 import pytest
 
+from support import tasks, tools
 from support.fake_hip import MI250, MI300X, MIXED, FakeNode, Gpu
-from torchext.compiler.identity import local_builds
-from torchext.runtime.hip import Device
-from torchext.runtime.selftest import Outcome, check_devices
+from torchext.doctor.selftest import CheckResult, check_devices
+from torchext.loader.hip import Device
 from torchext.targets import PROFILES, parse_archs
+from torchext.targets.installed import local_software
 
+WITHOUT_TORCH = "from torchext.cli import doctor, main; doctor.find_lacking = dict; exit(main.main())"
 NO_HIP = {"TORCHEXT_HIP_LIBRARY": "/absent/libamdhip64.so"}
 
 
 def doctor(node, *arguments, **env):
     # With no clang to probe, a run takes a fraction of a second.
     env = {"TORCHEXT_CLANG": "/absent/clang", "TORCHEXT_CODEGEN": "triton", **env}
-    return node.run([sys.executable, "-m", "torchext", "doctor", *arguments], env=env, check=False)
+    return node.run([sys.executable, "-c", WITHOUT_TORCH, "doctor", *arguments], env=env, check=False)
 
 
 def test_each_gpu_is_listed_with_its_profile(tmp_path):
     done = doctor(FakeNode(tmp_path), "--json")
     report = json.loads(done.stdout)
-    assert (done.returncode, report["ok"], report["builds"]["triton"]) == (0, True, local_builds().triton)
+    assert (done.returncode, report["ok"], report["builds"]["triton"]) == (0, True, local_software().triton)
     assert [gpu["target_id"] for gpu in report["hip"]["gpus"]] == [gpu.target_id for gpu in MIXED]
     names = ["mi250", "mi250x", "mi300x", "mi300a", "mi355x", "mi100", "rx7900xtx", "mi300x"]
     assert [gpu["profile"]["name"] for gpu in report["hip"]["gpus"]] == names
     assert any("different profiles" in note for note in report["notes"])
+
+
+def test_what_torch_and_triton_lack_is_listed_by_feature(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys; sys.modules['torch._inductor.rocm_multiarch_utils'] = None"
+    )
+    lacking = tools.document("doctor", env={"PYTHONPATH": str(tmp_path)})["lacking"]
+    assert list(lacking) == ["aoti_bundles"]
+    assert "torch._inductor.rocm_multiarch_utils cannot be imported" in lacking["aoti_bundles"]
 
 
 def test_a_build_machine_without_hip_is_healthy(tmp_path):
@@ -75,7 +86,7 @@ def test_the_written_profile_is_the_nodes_exact_one_with_its_builds(tmp_path, gp
     assert doctor(FakeNode(tmp_path, [gpu] * 8), "--write-profile", tmp_path / "node.json").returncode == 0
     [profile] = parse_archs(str(tmp_path / "node.json"))
     assert (profile.target, profile.compute_units, profile.registers) == gpu
-    assert profile.builds == local_builds()
+    assert profile.software == local_software()
 
 
 @pytest.mark.parametrize(
@@ -113,15 +124,9 @@ def test_the_self_test_fails_on_a_gpu_that_computes_nothing(tmp_path):
 
 
 def test_a_gpu_fault_is_reported_with_the_check_that_met_it():
-    def command(index, log):
-        events = [{"check": "add", "status": "passed"}, {"check": "matmul", "status": "started"}]
-        lines = "".join(json.dumps(event) + "\n" for event in events)
-        code = f"import os; open({str(log)!r}, 'w').write({lines!r}); os.write(2, b'Memory access fault'); "
-        return [sys.executable, "-c", code + "os.kill(os.getpid(), 9)"]
-
-    [[passed, failed]] = check_devices([Device(0, "", "gfx942", 0, PROFILES["mi300x"])], command)
-    assert passed == Outcome("add", "passed")
-    assert failed == Outcome(
+    [[passed, failed]] = check_devices([Device(0, "", "gfx942", 0, PROFILES["mi300x"])], tasks.meet_a_fault)
+    assert passed == CheckResult("add", "passed")
+    assert failed == CheckResult(
         "matmul", "failed", "the process was killed by signal 9 (Killed)\nMemory access fault"
     )
 

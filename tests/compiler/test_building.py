@@ -8,14 +8,14 @@ import pytest
 import torchext
 from support import kernels, tools
 from support.corpus.case import float_modes
+from support.kernels import record
 from torchext.bundle import Bundle
 from torchext.compiler import lowering, slices
-from torchext.compiler.build import ensure
 from torchext.compiler.codegen import choose_codegen
-from torchext.compiler.frontend import record
+from torchext.compiler.ensuring import ensure
+from torchext.compiler.pool import LocalPool
 from torchext.compiler.pressure import Pressure
 from torchext.compiler.toolchain import find_toolchain
-from torchext.compiler.workers import LocalWorkers
 from torchext.errors import BuildError, UnsupportedError, UsageError
 from torchext.store import Store
 from torchext.store.entry import KERNELS
@@ -37,11 +37,7 @@ def test_a_second_build_compiles_nothing_and_a_new_target_only_itself(recipe, st
     first = ensure(recipe, ["gfx90a"], store, EMBEDDED)
     again = ensure(recipe, ["gfx90a"], store, EMBEDDED)
     more = ensure(recipe, ["gfx90a", "gfx942"], store, EMBEDDED)
-    assert [(r.built, r.cached) for r in (first, again, more)] == [
-        (("gfx90a",), ()),
-        ((), ("gfx90a",)),
-        (("gfx942",), ("gfx90a",)),
-    ]
+    assert [each.built for each in (first, again, more)] == [("gfx90a",), (), ("gfx942",)]
     assert Bundle.from_bytes(store.get(KERNELS, recipe.key)) == more.bundle
 
 
@@ -58,11 +54,11 @@ def test_eight_processes_build_a_kernel_once(recipe, tmp_path):
     (tmp_path / "recipe").write_bytes(recipe.to_bytes())
     program = """if True:
         import hashlib, sys
-        from torchext.compiler import build, codegen, recipe
+        from torchext.compiler import ensuring, codegen, recipe
         from torchext.store import Store
         kernel = recipe.Recipe.from_bytes(open(sys.argv[1], "rb").read())
         print(flush=True), input()
-        result = build.ensure(kernel, ["gfx942"], Store.open(), codegen.choose_codegen("triton"))
+        result = ensuring.ensure(kernel, ["gfx942"], Store.open(), codegen.choose_codegen("triton"))
         print(len(result.built), hashlib.sha256(result.bundle.to_bytes()).hexdigest())
     """
     command, pipes = (
@@ -198,7 +194,7 @@ def test_a_recipe_of_another_triton_is_refused(recipe, store):
 
 
 def test_a_worker_that_dies_costs_one_call():
-    workers = LocalWorkers(1)
+    workers = LocalPool(1)
     try:
         with pytest.raises(BuildError, match="killed by signal 6"):
             workers.call(os.abort)

@@ -8,11 +8,11 @@ import triton.language as tl
 from triton import knobs
 
 from support.kernels import load, source
-from torchext.compiler import identity
 from torchext.compiler.fingerprint import Fingerprint
 from torchext.compiler.options import backend_of
-from torchext.compiler.request import Request, Unservable
+from torchext.compiler.request import KernelRequest, Unservable
 from torchext.targets import TARGETS
+from torchext.targets import installed as identity
 
 KERNEL = """
 import collections, types
@@ -44,7 +44,7 @@ def kernel(x):
 
 
 def request(src=None, target="gfx942", **options):
-    return Request(src or source(), target, options)
+    return KernelRequest(src or source(), target, options)
 
 
 def key(*args, **options):
@@ -185,11 +185,11 @@ def test_debugging_of_triton_is_left_to_triton(monkeypatch, variable):
 
 
 def test_tritons_build_follows_its_files_and_not_its_place(tmp_path, monkeypatch):
-    installed, build = identity.triton_root(), identity.triton_build()
+    installed, build = identity.triton_root(), identity.triton_identity()
     copy = tmp_path / "triton"
     shutil.copytree(installed, copy, copy_function=os.symlink)  # with no RECORD, so every file is read
     monkeypatch.setattr(identity, "triton_root", lambda: copy)
-    assert identity.triton_build.__wrapped__() == build
+    assert identity.triton_identity.__wrapped__() == build
     (copy / "backends/amd/lib/ocml.bc").unlink()
     (copy / "backends/amd/lib/ocml.bc").write_bytes(b"another library")
-    assert identity.triton_build.__wrapped__() != build
+    assert identity.triton_identity.__wrapped__() != build

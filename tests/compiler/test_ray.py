@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from support import kernels
-from torchext.compiler.build import ensure
+from support.kernels import record
+from torchext.building.session import BuildSession
 from torchext.compiler.codegen import choose_codegen
-from torchext.compiler.frontend import record
-from torchext.compiler.session import BuildSession
+from torchext.compiler.ensuring import ensure
 from torchext.errors import BuildError
 from torchext.store import Store
 
@@ -52,8 +52,8 @@ def test_ray_gives_the_local_slices_even_if_a_worker_is_killed(address, tmp_path
     recipe, targets = record(kernels.source(), "gfx90a", {}), ["gfx90a", "gfx950"]
     codegen = choose_codegen()
     with BuildSession(Store.open(), codegen, ray=address) as session:
-        call = session._workers.call
-        session._workers.call = lambda *arguments: call(die_once, *arguments)
+        call = session._pool.call
+        session._pool.call = lambda *arguments: call(die_once, *arguments)
         session.submit(recipe, targets)
         assert session.finish(None, []).built == 2
     local = ensure(recipe, targets, Store.open(cache_dir=tmp_path / "local"), codegen)

@@ -10,13 +10,12 @@ from triton import knobs
 from triton.language.extra.hip import utils as hip_utils
 
 from support import tools
-from support.kernels import compile_for, load, machine_code, source, square
-from torchext.compiler.build import ensure
+from support.kernels import compile_for, load, machine_code, record, source, square
+from torchext.building.session import BuildSession
 from torchext.compiler.codegen import choose_codegen
-from torchext.compiler.frontend import record
+from torchext.compiler.ensuring import ensure
 from torchext.compiler.options import backend_of, gpu_target
 from torchext.compiler.recipe import Recipe
-from torchext.compiler.session import BuildSession
 from torchext.compiler.slices import build_slice
 from torchext.errors import BuildError, PackError
 from torchext.store import Store
@@ -188,5 +187,5 @@ def test_an_unreadable_recipe_is_an_error(data):
 
 
 def test_recipes_and_sessions_need_no_triton_in_their_process():
-    check = "import sys, torchext.compiler.session; assert not {'torch', 'triton'} & set(sys.modules)"
+    check = "import sys, torchext.building.session; assert not {'torch', 'triton'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from torchext.compiler.literals import FORMATS, respell_literal
 from torchext.compiler.respell import TRIPLE, respell
-from torchext.compiler.toolchain import find_toolchain, run_tool
+from torchext.compiler.toolchain import find_toolchain
 from torchext.errors import BuildError
+from torchext.processes import run_tool
 
 WIDTHS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
 

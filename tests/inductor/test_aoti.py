@@ -15,7 +15,6 @@ def ask_for_bundles():
     from torch._inductor.codecache import CudaKernelParamCache, get_cpp_wrapper_cubin_path_name
 
     import torchext
-    from torchext.compiler import build
 
     def ask(archs):
         # As AotCodeCompiler does: it imports the function at the call, and passes these keywords.
@@ -34,6 +33,8 @@ def ask_for_bundles():
     def crash(*_):
         raise BuildError("the code generator crashed")
 
+    from torchext.compiler import ensuring
+
     torch._inductor.config.strict_static_triton_launcher = False
     settings = {"triton.store_cubin": True, "aot_inductor.emit_multi_arch_kernel": True}
     with torchext.enable(), torch._inductor.config.patch(settings):
@@ -41,7 +42,7 @@ def ask_for_bundles():
         [saved] = CudaKernelParamCache.cache.values()
         answers = {"ir": Path(saved["asm"]).read_text(), "symbol": saved["mangled_name"]}
         answers |= {"fleet": ask(None), "other wave": ask(["gfx1100"])}
-        build._answer = crash
+        ensuring._answer = crash
         return {**answers, "failed": ask(["gfx950"])}
 
 

@@ -12,17 +12,16 @@ from support import forecast_models
 from support.inductor_cpu import shared_inductor_cache  # noqa: F401
 from support.inductor_node import on_node
 from torchext import settings
-from torchext.inductor import backend
-from torchext.inductor.forecast import spool
-from torchext.runtime import hook
-from torchext.runtime.journal import Journal
+from torchext._backend import multiarch
+from torchext.building import forecasts
+from torchext.job import journal
+from torchext.serving import hook
 from torchext.store import Store
 
 
 @pytest.fixture(autouse=True)
 def _a_job_of_its_own(monkeypatch, tmp_path_factory):
-    for name, value in Journal(tmp_path_factory.mktemp("journal")).environ.items():
-        monkeypatch.setenv(name, value)
+    monkeypatch.setenv(journal.VARIABLE, str(tmp_path_factory.mktemp("journal")))
     monkeypatch.setenv(settings.CODEGEN, "triton")
     torch.compiler.reset()
 
@@ -31,7 +30,9 @@ def _a_job_of_its_own(monkeypatch, tmp_path_factory):
 def fleets(monkeypatch):
     """The fleet of each graph, in place of its build."""
     asked = []
-    monkeypatch.setattr(spool.Forecast, "submit", lambda self: asked.append([p.name for p in self._profiles]))
+    monkeypatch.setattr(
+        multiarch, "forecast", lambda *given: lambda: asked.append([p.name for p in given[-1]])
+    )
     return asked
 
 
@@ -60,16 +61,16 @@ def test_model_runs_as_under_inductor_and_the_fleet_gets_what_a_node_will_ask_fo
 
 def test_graph_that_was_built_starts_no_worker_until_its_kernels_are_gone(monkeypatch):
     waiting, store = [], Store.open()
-    monkeypatch.setattr(spool.Forecast, "submit", lambda self: waiting.append(self._waiting))
+    monkeypatch.setattr(forecasts.queue, "submit", lambda *task: waiting.append(task[2:]))
     for _ in range(2):
         torch.compiler.reset()
         model, [x] = forecast_models.two_graphs()
         torch.compile(model, backend="multiarch", options={"archs": "mi250"})(x)
     first_run, second_run = waiting[:2], waiting[2:]
-    assert spool._build_all(first_run) == []
-    assert all(spool._is_built(graph, store) for graph in second_run)
-    store.cache.file("kernels", next(store.keys("kernels"))).unlink()
-    assert not any(spool._is_built(graph, store) for graph in second_run)
+    first_run[0][0]([graph for _, graph in first_run])
+    assert all(forecasts._is_built(graph.key, store.cache) for _, graph in second_run)
+    store.cache.main.file("kernels", next(store.keys("kernels"))).unlink()
+    assert not any(forecasts._is_built(graph.key, store.cache) for _, graph in second_run)
 
 
 def test_modes_and_options_reach_inductor(fleets, monkeypatch):
@@ -100,7 +101,7 @@ def test_reset_drops_cuda_graphs(fleets, monkeypatch):
     resets = []
     monkeypatch.setattr("torch._inductor.cudagraph_trees.reset_cudagraph_trees", lambda: resets.append(1))
     torch.compile(product, backend="multiarch", mode="reduce-overhead")(torch.eye(2))
-    backend.multiarch.reset()
+    multiarch.reset()
     assert resets == [1]
 
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from support.inductor_node import on_node
-from torchext.inductor.device_index import is_portable, with_index, without_index
+from torchext.graphs.device_index import is_portable, with_index, without_index
 
 
 def wrappers_on_two_devices():

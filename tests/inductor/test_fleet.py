@@ -18,6 +18,7 @@ def names(*archs):
 @pytest.fixture
 def rocm_build(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.2")
+    monkeypatch.setattr("torchext.inductor.fleet.is_rocm_torch", lambda: True)
     monkeypatch.setattr(
         torch._C, "_cuda_getArchFlags", lambda: "gfx90a:xnack- gfx1100 gfx950 gfx1151", raising=False
     )

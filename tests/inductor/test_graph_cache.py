@@ -1,6 +1,7 @@
 """Graphs built on fake CPU tensors and served to real ones, which two virtual GPUs cannot show."""
 
 import logging
+from dataclasses import dataclass, field, replace
 
 import pytest
 import torch
@@ -12,11 +13,36 @@ from torch.nn import functional as F
 
 from support.inductor_cpu import shared_inductor_cache  # noqa: F401
 from torchext import StrictMiss, UnsupportedError, stats
-from torchext.inductor.graphs import GraphCache, compile_graph, entry, key
+from torchext.graphs import entry, key
+from torchext.inductor import backend as backends
+from torchext.inductor import compilation
+from torchext.inductor.role import Role
+from torchext.patching import Patches
+from torchext.serving import hook
+from torchext.serving.server import KernelServer
 from torchext.store import Store
-from torchext.targets import PROFILES, Builds
+from torchext.targets import PROFILES, Profile, Software
 
 MI300X = PROFILES["mi300x"]
+
+
+@dataclass
+class Graphs:
+    """The backend on a CPU that passes for a GPU of `profile`."""
+
+    store: Store
+    profile: Profile = MI300X
+    strict: bool = False
+    role: Role = Role.BUILD
+    log: compilation.GraphLog = field(default_factory=compilation.GraphLog)
+
+
+def compile_graph(gm, inputs, graphs, **compile_arguments):
+    with Patches() as patches:
+        patches.set(backends, "is_rocm_node", lambda: True)
+        patches.set(compilation, "profiles_of_devices", lambda _: [graphs.profile])
+        hook.serve(patches, KernelServer(graphs.store, graphs.strict))
+        return backends.Backend(graphs.role, log=graphs.log)(gm, inputs, **compile_arguments)
 
 
 class Net(nn.Module):
@@ -65,7 +91,7 @@ def serve(graphs, model, *inputs, **compile_arguments):
 
 @pytest.fixture
 def graphs():
-    return GraphCache(Store.open(), MI300X)
+    return Graphs(Store.open(), MI300X)
 
 
 @pytest.fixture
@@ -102,7 +128,7 @@ def test_retained_graph_runs_backward_twice_whether_compiled_or_served(graphs):
         assert list(misses) == expected_misses
         for _ in range(2):
             torch.testing.assert_close(torch.autograd.grad(result.sum(), weight, retain_graph=True), expected)
-    stored, _ = entry.Entry.from_bytes(graphs.store.get(*graphs.recorded[0])).load(None)
+    stored, _ = entry.Entry.from_bytes(graphs.store.get(*graphs.log.entries[0])).load(None)
     assert stored.runtime_metadata.bw_donated_idxs
 
 
@@ -138,7 +164,7 @@ def test_served_guards_make_dynamo_compile_again_past_them(graphs):
     options = {"post_grad_custom_post_pass": GuardOnSize()}
     build(graphs, Net, dynamic=True, options=options)
     torch.compiler.reset()
-    strict = GraphCache(graphs.store, MI300X, strict=True)
+    strict = Graphs(graphs.store, MI300X, strict=True)
     model = torch.compile(
         Net(), backend=lambda gm, inputs: compile_graph(gm, inputs, strict, options=options)
     )
@@ -195,22 +221,22 @@ def test_settings_of_the_host_are_not_in_the_key(net_graphs):
 
 @pytest.mark.parametrize("name", ["mi300a", "mi250"])
 def test_miss_names_the_other_gpu(net_graphs, name):
-    _, misses = serve(GraphCache(net_graphs.store, PROFILES[name]), Net(), torch.ones(4, 8))
+    _, misses = serve(Graphs(net_graphs.store, PROFILES[name]), Net(), torch.ones(4, 8))
     assert misses["other GPU"].startswith("built for mi300x (gfx942 units=304")
 
 
 def test_miss_names_the_other_torch(net_graphs, monkeypatch):
-    here = key.local_builds()
-    monkeypatch.setattr(key, "local_builds", lambda: Builds("2.99", here.triton, here.python))
+    here = key.local_software()
+    monkeypatch.setattr(key, "local_software", lambda: Software("2.99", here.triton, here.python))
     assert here.torch in serve(net_graphs, Net(), torch.ones(4, 8))[1]["other torch"]
 
 
 @pytest.mark.parametrize("damage", ["file", "head", "body"])
 def test_damaged_entry_is_a_miss_and_is_replaced(net_graphs, damage):
-    [(kind, name)], disk = net_graphs.recorded, net_graphs.store.cache
+    [(kind, name)], disk = net_graphs.log.entries, net_graphs.store.cache
     sound = disk.get(kind, name)
     if damage == "file":
-        disk.file(kind, name).write_bytes(b"")
+        disk.main.file(kind, name).write_bytes(b"")
     else:
         disk.put(kind, name, b"[]\n" if damage == "head" else sound[:-100])
     assert list(serve(net_graphs, Net(), torch.ones(4, 8))[1]) == ["damaged"]
@@ -267,7 +293,7 @@ def test_other_choice_of_attention_kernel_is_a_miss(graphs, monkeypatch):
     x = torch.randn(1, 2, 4, 8)
     monkeypatch.setattr(key, "_overlooked", lambda *_: {})  # as if the hardware had decided, not a switch
     serve(graphs, attend, x)
-    strict = GraphCache(graphs.store, MI300X, strict=True)
+    strict = Graphs(graphs.store, MI300X, strict=True)
     with (
         torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
         pytest.raises(StrictMiss, match=r"other layout: .* by plain arithmetic here; .*flash_attention"),
@@ -279,23 +305,24 @@ def test_cpp_kernels_are_served_only_to_the_same_vector_instructions(graphs, mon
     build(graphs, Gated, dynamic=True)
     monkeypatch.setitem(entry._HOST, "vector instructions", ("at::vec::", lambda: "another"))
     with pytest.raises(StrictMiss, match=r"other CPU: .* not another"):
-        serve(GraphCache(graphs.store, MI300X, strict=True), Gated(), dynamic_batch(4))
+        serve(Graphs(graphs.store, MI300X, strict=True), Gated(), dynamic_batch(4))
 
 
 def test_entry_holds_no_path_of_inductors_and_no_variable(graphs, monkeypatch):
     monkeypatch.setenv("TORCH_SECRET_OF_THE_BUILD", "swordfish")
     with torch.no_grad():
         build(graphs, Net)
-    data = graphs.store.get(*graphs.recorded[0])
+    data = graphs.store.get(*graphs.log.entries[0])
     assert b"swordfish" not in data
     assert torch._inductor.runtime.runtime_utils.cache_dir().encode() not in data
 
 
-def test_graph_is_not_stored_against_the_builders_word(graphs):
-    graphs.keep = lambda: False
+@pytest.mark.parametrize("role", [Role.VERIFY, Role.FORECAST])
+def test_the_gate_and_forecasts_store_no_graph(graphs, role):
+    graphs.role = role
     with torch.no_grad():
         build(graphs, Net)
-    assert (graphs.recorded, graphs.store.kinds()) == ([], [])
+    assert (graphs.log.entries, graphs.store.kinds()) == ([], [])
 
 
 @torch.compiler.allow_in_graph
@@ -307,18 +334,18 @@ def test_graph_that_torch_cannot_cache_runs_and_is_reported(graphs):
     result, misses = serve(graphs, lambda x: opaque(x), torch.eye(4))
     assert result.equal(torch.eye(4))
     assert "opaque" in misses["cannot be stored"]
-    assert "opaque" in graphs.refused[0]
+    assert "opaque" in graphs.log.refusals[0]
 
 
-def test_node_leaves_a_graph_that_cannot_be_stored_to_inductors_own_cache(graphs, monkeypatch):
-    monkeypatch.setattr(GraphCache, "profiles", lambda *_: [MI300X])
+@pytest.mark.parametrize("role", [Role.NODE, Role.VERIFY])
+def test_node_and_gate_leave_a_graph_that_cannot_be_stored_to_inductors_own_cache(graphs, role):
     counters, x = torch._dynamo.utils.counters["inductor"], torch.ones(3, 3, requires_grad=True)
 
     def looked_up():
         return counters["fxgraph_cache_hit"] + counters["fxgraph_cache_miss"]
 
     before = looked_up()
-    result, _ = serve(GraphCache(graphs.store), lambda x: opaque(x), x)
+    result, _ = serve(replace(graphs, role=role), lambda x: opaque(x), x)
     assert looked_up() == before + 1
     result.backward(torch.ones(3, 3))
     assert looked_up() == before + 2
@@ -358,13 +385,12 @@ def test_backward_that_does_not_compile_costs_a_forward_nothing(graphs, monkeypa
     monkeypatch.setattr(compile_fx, "fx_codegen_and_compile", forward_only)
     model, x = Net(), torch.randn(4, 8)
     torch.testing.assert_close(serve(graphs, model, x)[0], model(x))
-    assert "its backward does not compile" in graphs.refused[0]
+    assert "its backward does not compile" in graphs.log.refusals[0]
 
 
 @torch.no_grad()
 def test_missing_hook_point_is_one_warning_on_a_node_and_an_error_elsewhere(graphs, monkeypatch, caplog):
     monkeypatch.delattr(pad_mm, "_should_pad")
-    monkeypatch.setattr(GraphCache, "profiles", lambda *_: [MI300X])
     model, x = Net(), torch.randn(4, 8)
 
     def run(graphs):
@@ -373,9 +399,9 @@ def test_missing_hook_point_is_one_warning_on_a_node_and_an_error_elsewhere(grap
 
     with caplog.at_level(logging.WARNING, "torchext"):
         for _ in range(2):
-            torch.testing.assert_close(run(GraphCache(graphs.store)), model(x))
+            torch.testing.assert_close(run(replace(graphs, role=Role.NODE)), model(x))
     assert caplog.text.count("_should_pad does not exist") == 1
-    for refusing in (graphs, GraphCache(graphs.store, strict=True)):
+    for refusing in (graphs, replace(graphs, role=Role.VERIFY), replace(graphs, role=Role.NODE, strict=True)):
         with pytest.raises(torch._dynamo.exc.BackendCompilerFailed) as raised:
             run(refusing)
         assert isinstance(raised.value.inner_exception, UnsupportedError)

@@ -10,9 +10,9 @@ import torchext
 from support import inductor_node
 from support.inductor_node import on_node, stream_of
 from torchext import settings
-from torchext.compiler.identity import local_builds
 from torchext.store import Cache, write_pack
 from torchext.targets import parse_archs
+from torchext.targets.installed import local_software
 
 ONLY_THIS_GPU = {settings.ARCHS: "mi300x"}
 
@@ -21,7 +21,7 @@ def train(device, backend="multiarch", dtype="float32", constant=True, **compile
     """One step of a small model. Returns what was looked up, launched and timed."""
     import torch
 
-    from torchext.inductor.virtual import Worker
+    from torchext.virtual import Worker
 
     class Model(torch.nn.Module):
         def __init__(self):
@@ -68,7 +68,7 @@ def recorded(tmp_path_factory):
     first = on_node(train, 0, env={settings.CACHE_DIR: str(directory / "cache"), **ONLY_THIS_GPU})
     cache, pack = Cache(directory / "cache"), directory / "recorded.pack"
     entries = [(kind, key, cache.get(kind, key)) for kind in cache.kinds() for key in cache.keys(kind)]
-    write_pack(pack, entries, builds=local_builds(), profiles=parse_archs("mi300x"), extend=False)
+    write_pack(pack, entries, software=local_software(), profiles=parse_archs("mi300x"), extend=False)
     return first, pack
 
 
@@ -146,7 +146,7 @@ def compile_in_pool():
     import torch
     from torch._inductor.async_compile import AsyncCompile
 
-    from torchext.runtime import journal
+    from torchext.job import journal
 
     torch._inductor.config.compile_threads = 2
     if not hasattr(torch._inductor.runtime.triton_helpers, "skip_gpu_driver_setup"):

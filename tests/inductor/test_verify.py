@@ -8,7 +8,7 @@ import pytest
 import torchext
 from torchext import settings
 from torchext.cli.main import main
-from torchext.targets import PROFILES, Builds, write_profile
+from torchext.targets import PROFILES, Software, write_profile
 
 MODELS = """
     import torch
@@ -40,7 +40,12 @@ def verify(capsys):
     return run
 
 
-def test_pack_starts_its_model_on_each_of_its_gpus_after_both_have_moved(built, verify, tmp_path):
+def test_pack_starts_its_model_on_each_of_its_gpus_after_both_have_moved(
+    built, verify, tmp_path, monkeypatch
+):
+    (temporary := tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    monkeypatch.setattr("tempfile.tempdir", None)
     pack, models = shutil.copy(built[0], tmp_path), shutil.copy(built[1], tmp_path / "renamed.py")
     status, report = verify(pack, f"{models}:small", "--json")
     assert (status, report["ok"], report["gpu"]) == (0, True, "virtual")
@@ -49,6 +54,7 @@ def test_pack_starts_its_model_on_each_of_its_gpus_after_both_have_moved(built, 
     for start in report["starts"]:
         assert (start["graph_hits"], start["builds"], start["details"]) == (1, 0, [])
         assert start["hits"] > 0
+    assert not any(temporary.iterdir())
 
 
 def test_another_model_fails_even_if_the_local_cache_has_it(built, verify):
@@ -91,7 +97,7 @@ def test_plain_verify_checks_the_profiles_and_runs_nothing(built, verify, monkey
 
 
 def test_node_with_another_torch_fails(built, verify, tmp_path):
-    write_profile(replace(PROFILES["mi300x"], builds=Builds(torch="2.99+rocm9")), tmp_path / "node.json")
+    write_profile(replace(PROFILES["mi300x"], software=Software(torch="2.99+rocm9")), tmp_path / "node.json")
     status, text = verify(built[0], "--arch", tmp_path / "node.json")
     assert status == 1
     assert "2.99+rocm9" in text

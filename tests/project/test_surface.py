@@ -9,10 +9,11 @@ import pytest
 import torchext
 from support import tools
 from torchext import runners, settings
+from torchext.building.report import BuildReport, KernelReport, SliceReport
 from torchext.cli.main import COMMANDS, build_parser
-from torchext.compiler.report import BuildReport, KernelReport, SliceReport
-from torchext.inductor.sources import SourceOptions
-from torchext.runtime.stats import Miss, Stats
+from torchext.job.misses import Miss
+from torchext.job.stats import Stats
+from torchext.workloads import SourceOptions
 
 FUNCTIONS = {
     "compile_kernel": "fn * signature constexprs archs options codegen",
@@ -106,8 +107,9 @@ def test_importing_and_asking_for_help_load_neither_torch_nor_triton():
     ("file", "code", "fault"),
     [
         ("store/a.py", "def f():\n    from torchext.compiler import build", "store may not import compiler"),
-        ("runtime/a.py", "import torch\ntorch._C.f()", "a private name of torch"),
+        ("serving/a.py", "import torch\ntorch._C.f()", "a private name of torch"),
         ("cli/a.py", "from triton.runtime import jit", "an internal name of Triton"),
+        ("graphs/a.py", "import torch\ntorch._C.unlisted()", "needs.py does not list it"),
         ("targets/a.py", "import torch", "targets may not use torch"),
     ],
 )

@@ -11,7 +11,7 @@ from torchext.errors import UnsupportedError
 from torchext.runners import Request
 from torchext.runners.neuron.host import Host, detect_host
 from torchext.runners.neuron.pjrt import api_version
-from torchext.runners.neuron.runner import Found, Neuron
+from torchext.runners.neuron.runner import Neuron, NeuronFacts
 
 TRAINIUM = Host(
     "Linux x86_64", True, (2, 3), "/bin/neuronx-cc", Path("/p.so"), "0.54", None, Path("/c/torchext")
@@ -27,7 +27,7 @@ def build_plugin(path, *defines):
 
 def plan_for(host=TRAINIUM, rounding=False, **environ):
     request = Request(("python",), options={"stochastic_rounding": rounding})
-    return Neuron().plan(request, node(**environ), Found(host, program_exists=True))
+    return Neuron().plan(request, node(**environ), NeuronFacts(host, program_exists=True))
 
 
 def test_a_real_plugin_loads_and_reports_its_version():
@@ -50,8 +50,8 @@ def test_a_real_plugin_loads_and_reports_its_version():
         ("SIZE=16", "its API table has 16 bytes and ends before the version"),
         ("SIZE=64", "its API table has 64 bytes and ends before PJRT_Plugin_Initialize"),
         ('INITIALIZE=return "no driver, and more"', "it failed to initialise: no driver"),
-        ("INITIALIZE=raise(SIGSEGV)", "loading it crashed (Segmentation fault)"),
-        ("INITIALIZE=_exit(0)", "loading it ended with exit code 0"),
+        ("INITIALIZE=raise(SIGSEGV)", "loading it was killed by signal 11 (Segmentation fault)"),
+        ("INITIALIZE=_exit(0)", "loading it exited with status 0"),
     ],
 )
 def test_a_faulty_plugin_is_refused_by_name(tmp_path, define, reason):
@@ -62,7 +62,7 @@ def test_a_faulty_plugin_is_refused_by_name(tmp_path, define, reason):
 
 
 def test_a_plugin_that_hangs_is_given_up(tmp_path):
-    with pytest.raises(UnsupportedError, match=r"no answer in 0\.5 s"):
+    with pytest.raises(UnsupportedError, match=r"did not finish in 0\.5 s"):
         api_version(build_plugin(tmp_path / "slow.so", "INITIALIZE=pause()"), os.environ, seconds=0.5)
 
 
@@ -131,4 +131,4 @@ def test_a_crashing_plugin_does_not_take_the_command_line_with_it(tmp_path):
     environ = {**os.environ, "NEURON_LIBRARY_PATH": str(plugin)}
     finished = torchext("run", "neuron", "--json", "--", "true", env=environ)
     assert finished.returncode == 3
-    assert f"{plugin} is not a usable PJRT plugin: loading it crashed" in str(document(finished)["error"])
+    assert f"{plugin} is not a usable PJRT plugin: loading it was killed" in str(document(finished)["error"])

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from support.launching import TORCHEXT, document, node, torchext, write_program
+from support.stores import FIXTURES
 from torchext import runners
 from torchext.errors import TorchextError, UnsupportedError
 
@@ -104,11 +105,22 @@ def test_a_container_is_shown_the_run_the_cache_the_data_and_the_packs(job, tmp_
     assert plan.warnings == ["DOCKER_IMAGE=other:2 wins over the job's image, mine:1"]
 
 
-def test_a_variable_that_the_experiment_refers_to_is_passed_by_name(job):
-    job.write_text(JOB + "overrides:\n  token: ${MINE}\n")
-    plan = runners.plan("primus", job=job, launcher="container", system=node("mi300x", MINE="hunter2"))
-    assert "MINE" in values_of("--env", plan)
-    assert "hunter2" not in f"{plan.command} {plan.files[0]}"
+@pytest.mark.parametrize("launcher", ["direct", "container", "slurm"])
+def test_secrets_reach_the_job_and_no_command_line_or_file(job, launcher):
+    job.write_text(
+        JOB + "overrides: {token: '${MINE}'}\nenv: {AWS_SECRET_ACCESS_KEY: '${MINE}', PLAIN: text}\n"
+    )
+    system, pack = node("mi300x", MINE="hunter2"), "https://me:hunter2,@127.0.0.1/a.pack"
+    plan = runners.plan("primus", job=job, launcher=launcher, packs=pack, system=system)
+    assert "hunter2" not in f"{plan.command} {plan.files} {plan} {plan.to_json()}"
+    assert (plan.environ["AWS_SECRET_ACCESS_KEY"], plan.environ["TORCHEXT_PACKS"]) == ("hunter2", pack)
+    assert passed(plan)["PLAIN"] == "text"
+    inherited = [
+        file.content.split() for file in plan.files if str(file.path) in values_of("--env-file", plan)
+    ]
+    assert inherited == (
+        [] if launcher == "direct" else [["AWS_SECRET_ACCESS_KEY", "MINE", "TORCHEXT_PACKS"]]
+    )
 
 
 def test_what_is_missing_is_listed(job):
@@ -155,6 +167,20 @@ def test_the_copy_of_torchext_is_enough_for_a_bare_python(job, tmp_path):
         text=True,
     )
     assert shown.split() == [str(plan.directory / "python/torchext/__init__.py"), "multiarch"]
+
+
+def test_the_copy_needs_no_module_that_is_compiled_for_one_python(job, tmp_path):
+    plan = runners.plan("primus", job=job, launcher="slurm", system=node(**stand_ins(tmp_path, "true")))
+    runners.run(plan)
+    for library in (plan.directory / "python").rglob("*.cpython-*.so"):
+        library.unlink()
+    script = (
+        "import sys, torchext.building.forecasts, torchext.store as s; print(s.Pack(sys.argv[1]).kinds())"
+    )
+    command = [sys.executable, "-S", "-c", script, FIXTURES / "v1.pack"]
+    assert b"kernels" in subprocess.check_output(
+        command, env={"PYTHONPATH": plan.directory / "python"}, cwd="/"
+    )
 
 
 def test_a_signal_reaches_the_workers_behind_the_script(job, tmp_path):

@@ -36,7 +36,10 @@ print(json.dumps(loaded))
 """
 STAND_INS = {
     # As in a container, none of the caller's variables gets through.
-    "docker": 'while [ "$1" != /bin/bash ]; do shift; done; exec env -i PATH="$PATH" HOME="$HOME" "$@"',
+    "docker": """echo "docker $*"; while [ "$1" != /bin/bash ]; do
+        [ "$1" != --env-file ] || for name in $(cat "$2"); do kept+=("$name=${!name}"); done; shift
+    done; exec env -i PATH="$PATH" HOME="$HOME" "${kept[@]}" "$@"
+    """,
     "srun": 'until [ -f "$1" ]; do shift; done; SLURM_NODELIST=localhost SLURM_JOB_ID=1 exec bash "$@"',
     "torchrun": 'echo "torchrun $*"; env | sed "s/^/seen /"',
 }
@@ -70,7 +73,7 @@ def test_primus_accepts_the_experiment_and_the_command(tmp_path, system, framewo
     (pack := tmp_path / "my model.pack").touch()
     (job := tmp_path / "job.yaml").write_text(
         f"name: demo\nframework: {framework}\nmodel: LLAMA3.1_8b\ndata: ./my data/text\nsteps: 50\nlr: 1e-5\n"
-        "workspace: my runs\nenv: {MINE: a b}\n"
+        "workspace: my runs\nenv: {MINE: a b, AWS_SECRET_ACCESS_KEY: hunter2}\n"
     )
     plan = runners.plan("primus", job=job, launcher=launcher, packs=pack, strict=True, system=system)
     outcome = runners.run(plan)
@@ -79,6 +82,7 @@ def test_primus_accepts_the_experiment_and_the_command(tmp_path, system, framewo
 
     seen = dict(line[5:].partition("=")[::2] for line in log.splitlines() if line.startswith("seen "))
     assert {**plan.environ, "MINE": "a b"}.items() <= seen.items()
+    assert [line for line in log.splitlines() if "hunter2" in line] == ["seen AWS_SECRET_ACCESS_KEY=hunter2"]
     paths = seen["PYTHONPATH"].split(":")
     assert (paths[0], paths[-1]) == (system.environ["PRIMUS_PATH"], str(plan.directory / "python"))
     assert f"train pretrain --config {config}\n" in log.partition("\ntorchrun ")[2]

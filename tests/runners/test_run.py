@@ -58,7 +58,7 @@ def test_output_is_shown_and_logged_and_the_exit_code_returned(tmp_path):
 
 
 def test_the_last_line_counts_hits_and_misses_over_all_processes():
-    worker = "from torchext.runtime.stats import count_hit; count_hit('kernel', 'k')"
+    worker = "from torchext.job.stats import count_hit; count_hit('kernel', 'k')"
     command = ["sh", "-c", '"$0" -c "$1" & "$0" -c "$1"; wait', sys.executable, worker]
     outcome = runners.run(runners.plan("command", command))
     assert outcome.stats.hits == 2

@@ -108,7 +108,7 @@ def test_apply_warns_once_vllm_is_imported(on_mi300x, monkeypatch):
 
 
 def test_status_finds_rocm(tmp_path, monkeypatch):
-    monkeypatch.setattr(servers, "find_package", lambda name: None)
+    monkeypatch.setattr(servers, "package_root", lambda name: None)
     monkeypatch.setenv("ROCM_PATH", str(tmp_path))
     assert not runners.status().rocm
     (tmp_path / "lib").mkdir()

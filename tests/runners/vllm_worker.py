@@ -4,7 +4,7 @@ import torch
 from vllm.plugins import load_general_plugins
 
 from support import fake_hip
-from torchext.runtime import hook
+from torchext.serving import hook
 
 assert hook.active() is None
 load_general_plugins()

@@ -50,7 +50,7 @@ def forge(path, members=(), *, edit_manifest=lambda document: document, edit_rec
 @pytest.fixture
 def small(tmp_path):
     entries = [("helpers", key("a"), b"first"), ("recipes", key("a"), b"second")]
-    write_pack(tmp_path / "p", entries, builds=BUILDS, profiles=["mi250"])
+    write_pack(tmp_path / "p", entries, software=BUILDS, profiles=["mi250"])
     return tmp_path / "p"
 
 
@@ -87,7 +87,7 @@ def test_a_pack_cut_anywhere_says_so(small):
 def test_a_pack_cut_under_a_running_job_gives_misses(small):
     pack = Pack(small)
     os.truncate(small, 10)
-    assert (set(contents(pack).values()), pack.faults.damaged) == ({None}, 2)
+    assert (set(contents(pack).values()), len(pack.damaged)) == ({None}, 2)
 
 
 @pytest.mark.parametrize(

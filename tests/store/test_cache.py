@@ -23,7 +23,7 @@ def test_entries_come_back_under_their_kind_and_key(cache):
         cache.put(kind, each, data)
     assert contents(Cache(cache.path)) == entries
     assert cache.get("graphs/gfx90a", KEY) is None
-    assert cache.faults.damaged == 0
+    assert len(cache.damaged) == 0
 
 
 @pytest.mark.parametrize("prefix", ["", "a", "ab", "ab0", KEY, "zz", "../", "A"])
@@ -49,7 +49,7 @@ def test_nothing_but_a_kind_and_a_key_becomes_a_path(cache, kind, name):
 
 def test_any_flipped_bit_or_cut_is_a_counted_miss(cache):
     cache.put("kernels", KEY, b"machine code")
-    path = cache.file("kernels", KEY)
+    path = cache.main.file("kernels", KEY)
     sound = path.read_bytes()
     for offset in range(len(sound)):
         for damage in (flip, os.truncate):
@@ -71,7 +71,7 @@ def _replace(make):
 def _misfile(path):
     other = Cache(path.parents[3])
     other.put("kernels", key("b"), b"another kernel")
-    shutil.copy(other.file("kernels", key("b")), path)
+    shutil.copy(other.main.file("kernels", key("b")), path)
 
 
 DAMAGE = {
@@ -89,8 +89,8 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_entry_is_a_counted_miss_and_can_be_rebuilt(cache, damage):
     cache.put("kernels", KEY, b"machine code")
-    DAMAGE[damage](cache.file("kernels", KEY))
-    assert (cache.get("kernels", KEY), cache.faults.damaged) == (None, 1)
+    DAMAGE[damage](cache.main.file("kernels", KEY))
+    assert (cache.get("kernels", KEY), len(cache.damaged)) == (None, 1)
     assert cache.update("kernels", KEY, lambda old: old or b"rebuilt") == b"rebuilt"
     assert Cache(cache.path).get("kernels", KEY) == b"rebuilt"
 
@@ -100,7 +100,7 @@ def test_a_cache_that_was_moved_or_deleted_goes_on(cache, tmp_path):
     shutil.move(cache.path, tmp_path / "elsewhere é")
     assert Cache(tmp_path / "elsewhere é").get("kernels", KEY) == b"code"
     cache.put("kernels", KEY, b"again")
-    assert (cache.get("kernels", KEY), cache.faults.failed_writes) == (b"again", 0)
+    assert (cache.get("kernels", KEY), cache.failed_writes) == (b"again", 0)
 
 
 def test_a_hit_writes_nothing_and_imports_no_lock_or_remote_library(cache, tmp_path, temporary):
@@ -150,7 +150,7 @@ def test_a_change_that_raises_leaves_the_entry_and_nothing_else(cache, error):
     cache.put("kernels", KEY, b"old")
     with pytest.raises(type(error)):
         cache.update("kernels", KEY, change)
-    assert (cache.get("kernels", KEY), cache.faults.failed_writes) == (b"old", 0)
+    assert (cache.get("kernels", KEY), cache.failed_writes) == (b"old", 0)
     assert [path.name for path in cache.path.glob("v1/*/**/*") if path.is_file()] == [f"{KEY}.hipfb"]
 
 
@@ -174,9 +174,9 @@ def test_packs_come_first_then_shared_caches_then_the_cache(cache, tmp_path):
 def test_a_shared_cache_is_never_written_however_old_its_entries(tmp_path, temporary):
     writer = Cache(tmp_path / "shared")
     writer.put("helpers", KEY, b"shared")
-    os.utime(writer.file("helpers", KEY), (0, 0))
+    os.utime(writer.main.file("helpers", KEY), (0, 0))
     before = snapshot(tmp_path), snapshot(temporary)
-    (shared,) = Store.open(writer.path).shared
+    shared, _ = Store.open(writer.path).tiers
     assert shared.update("helpers", KEY, lambda old: old + b"!") == b"shared!"
     assert (snapshot(tmp_path), snapshot(temporary)) == before
 
@@ -186,7 +186,7 @@ def test_a_pack_that_cannot_be_opened_is_a_warning_unless_strict(tmp_path, caplo
     (tmp_path / "junk.pack").write_text("junk")
     packs = [tmp_path / name, make_pack(tmp_path / "good.pack")]
     store = Store.open(packs)
-    assert (len(store.packs), len(store.skipped), len(caplog.records)) == (1, 1, 1)
+    assert (len(store.packs), len(caplog.records)) == (1, 1)
     assert str(tmp_path / name) in caplog.text
     with pytest.raises(PackError):
         Store.open(packs, strict=True)
@@ -199,7 +199,12 @@ def test_the_real_bundler_reads_a_cached_kernel(cache, tmp_path):
 
     data = kernel("a", "gfx90a", "gfx942")
     cache.put("kernels", KEY, data)
-    command = [find_toolchain().bundler, "--unbundle", "--type=o", f"--input={cache.file('kernels', KEY)}"]
+    command = [
+        find_toolchain().bundler,
+        "--unbundle",
+        "--type=o",
+        f"--input={cache.main.file('kernels', KEY)}",
+    ]
     target = "--targets=hipv4-amdgcn-amd-amdhsa--gfx942"
     subprocess.run([*command, target, f"--output={tmp_path / 'out'}"], check=True)
     assert (tmp_path / "out").read_bytes() == Bundle.from_bytes(data).select("gfx942").code

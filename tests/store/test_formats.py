@@ -34,8 +34,8 @@ def test_format_1_gives_its_kernel_and_recipe(name):
 def test_a_pack_of_format_1_is_complete_and_can_be_added_to(tmp_path):
     old = Pack(FIXTURES / "v1.pack")
     assert verify_pack(old, parse_archs(TARGETS)).problems == []
-    assert old.manifest.builds.triton.startswith("3.8.0")
-    path = make_pack(shutil.copy(old.path, tmp_path), builds=old.manifest.builds, extend=True)
+    assert old.manifest.software.triton.startswith("3.8.0")
+    path = make_pack(shutil.copy(old.path, tmp_path), software=old.manifest.software, extend=True)
     assert contents(old).items() < contents(Pack(path)).items()
 
 
@@ -43,4 +43,4 @@ def test_this_release_writes_the_files_of_format_1(cache):
     old = Cache(FIXTURES / "v1-cache", read_only=True)
     for name, data in contents(Pack(FIXTURES / "v1.pack")).items():
         cache.put(*name, data)
-        assert cache.file(*name).read_bytes() == old.file(*name).read_bytes()
+        assert cache.main.file(*name).read_bytes() == old.main.file(*name).read_bytes()

@@ -11,7 +11,7 @@ from torchext.cli.main import main
 
 def test_a_pack_a_cache_and_a_cached_file_show_the_same_slices(tmp_path, cache, capsys):
     cache.put("kernels", key("a"), kernel("a", "gfx90a", "gfx942"))
-    paths = [make_pack(tmp_path / "p", ["a"]), cache.path, cache.file("kernels", key("a"))]
+    paths = [make_pack(tmp_path / "p", ["a"]), cache.path, cache.main.file("kernels", key("a"))]
     os.utime(paths[2], (0, 0))
     before = snapshot(cache.path)
     reports = [cli(capsys, "inspect", path)[1] for path in paths]
@@ -58,7 +58,7 @@ def test_names_from_a_pack_stay_text_and_are_never_paths(tmp_path, capsys):
 def test_damage_is_listed_beside_what_is_sound(cache, capsys):
     for name in "ab":
         cache.put("kernels", key(name), kernel(name, "gfx942"))
-    flip(cache.file("kernels", key("a")), 5000)
+    flip(cache.main.file("kernels", key("a")), 5000)
     code, report = cli(capsys, "inspect", cache.path)
     assert (code, report["damaged"]) == (1, [f"kernels/{key('a')}"])
     assert [each["name"] for each in report["kernels"]] == ["b"]

@@ -23,7 +23,7 @@ OTHER_TRITON = replace(BUILDS, triton="3.9.0 (fedcba9876543210)")
 
 
 def write(path, entries, **options):
-    return write_pack(path, entries, **{"builds": BUILDS, "profiles": ["mi250"], **options})
+    return write_pack(path, entries, **{"software": BUILDS, "profiles": ["mi250"], **options})
 
 
 def problems(path, archs=None):
@@ -40,7 +40,7 @@ def test_a_pack_is_an_ordinary_zip_with_a_readable_manifest(tmp_path):
     assert (manifest["format"], manifest["builds"]["hip"]) == (1, "7.2")
     assert manifest["slices"] == {"gfx90a": 2, "gfx942": 2}
     assert sum(manifest["producers"].values()) == 4
-    assert (pack.manifest.builds, pack.manifest.profiles) == (BUILDS, ("mi250", "mi300x"))
+    assert (pack.manifest.software, pack.manifest.profiles) == (BUILDS, ("mi250", "mi300x"))
     assert pack.sha256() == hashlib.sha256(pack.path.read_bytes()).hexdigest()
     assert [pack.get("kernels", digit * 64) for digit in "08f"] == [None] * 3
 
@@ -156,7 +156,7 @@ def test_a_stale_handle_on_a_pack_is_opened_again(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "pread", first_handle_is_stale)
     assert pack.get("recipes", key("a")) == b'{"name": "a"}'
     pack.path.unlink()
-    assert (pack.get("recipes", key("a")), pack.faults.damaged) == (None, 1)
+    assert (pack.get("recipes", key("a")), len(pack.damaged)) == (None, 1)
 
 
 def test_a_local_pack_can_be_pinned(tmp_path):
@@ -181,8 +181,8 @@ def test_merge_joins_slices_and_may_write_over_an_input(tmp_path, capsys):
 
 
 def test_merge_refuses_packs_of_different_builds(tmp_path, capsys):
-    unknown = make_pack(tmp_path / "unknown", builds=replace(BUILDS, triton=""))
-    old, new = make_pack(tmp_path / "old"), make_pack(tmp_path / "new", builds=OTHER_TRITON)
+    unknown = make_pack(tmp_path / "unknown", software=replace(BUILDS, triton=""))
+    old, new = make_pack(tmp_path / "old"), make_pack(tmp_path / "new", software=OTHER_TRITON)
     code, report = cli(capsys, "pack", "merge", unknown, old, new, "-o", tmp_path / "out")
     assert (code, (tmp_path / "out").exists()) == (1, False)
     assert f"{old} and {new}" in report["error"]["message"]
@@ -223,7 +223,7 @@ def test_a_profile_that_was_never_asked_for_is_lacking(tmp_path, arch, why):
 
 
 def test_a_nodes_profile_with_another_triton_fails_the_check(tmp_path):
-    node = replace(PROFILES["mi250"], builds=OTHER_TRITON)
+    node = replace(PROFILES["mi250"], software=OTHER_TRITON)
     assert "mi250 has 3.9.0" in problems(make_pack(tmp_path / "p"), node)
 
 

@@ -13,11 +13,11 @@ ENTRY = 1024  # with its trailer
 
 def put(cache, name, days_ago, kind="kernels"):
     cache.put(kind, key(name), bytes(ENTRY - 40))
-    os.utime(cache.file(kind, key(name)), (time.time() - days_ago * DAY,) * 2)
+    os.utime(cache.main.file(kind, key(name)), (time.time() - days_ago * DAY,) * 2)
 
 
 def held(cache, names, kind="kernels"):
-    return [name for name in names if cache.file(kind, key(name)).exists()]
+    return [name for name in names if cache.main.file(kind, key(name)).exists()]
 
 
 def test_the_least_recently_used_go_first_and_a_hit_is_a_use(cache, capsys):
@@ -33,7 +33,7 @@ def test_the_least_recently_used_go_first_and_a_hit_is_a_use(cache, capsys):
 def test_entries_of_one_age_are_pruned_only_as_far_as_needed(cache, kept):
     for name in range(10):
         put(cache, name, 0)
-        os.utime(cache.file("kernels", key(name)), (5, 5))
+        os.utime(cache.main.file("kernels", key(name)), (5, 5))
     pruning.prune(cache.main, kept * ENTRY)
     assert len(held(cache, range(10))) == min(kept, 10)
 
@@ -70,9 +70,9 @@ def test_a_writer_does_not_wait_for_a_slow_prune(cache, monkeypatch):
 
 def test_commands_touch_only_what_is_ours(cache, capsys, tmp_path):
     put(cache, "a", 1)
-    shard = cache.file("kernels", key("a")).parent
+    shard = cache.main.file("kernels", key("a")).parent
     (tmp_path / "precious").write_text("data")
-    cache.file("kernels", shard.name + "0" * 62).symlink_to(tmp_path / "precious")
+    cache.main.file("kernels", shard.name + "0" * 62).symlink_to(tmp_path / "precious")
     (cache.path / "v1/locks").mkdir()
     foreign = [cache.path / "notes.txt", cache.path / f"{key('a')}.hipfb", shard / "notes.hipfb"]
     foreign += [shard / f"{key('a')}.hipfb.bak", shard / ".notes.0123456789abcdef.tmp"]
@@ -88,7 +88,7 @@ def test_commands_touch_only_what_is_ours(cache, capsys, tmp_path):
 
 def test_leftovers_of_killed_processes_go_once_they_are_old(cache):
     put(cache, "a", 0)
-    entry = cache.file("kernels", key("a"))
+    entry = cache.main.file("kernels", key("a"))
     old, young = (entry.with_name(f".{entry.name}.{digit * 16}.tmp") for digit in "01")
     for path in (old, young):
         path.write_bytes(b"half")
@@ -106,7 +106,7 @@ def test_clearing_beside_running_jobs_costs_only_misses(cache):
             else:
                 assert cache.update("kernels", name, lambda old, data=data: old or data) == data
                 assert cache.get("kernels", name) in (data, None)
-        return cache.faults.damaged, cache.faults.failed_writes
+        return len(cache.damaged), cache.failed_writes
 
     assert in_processes(5, work) == [(0, 0)] * 5
 

@@ -15,9 +15,10 @@ import pytest
 from support.stores import TIMEOUT, cli, contents, flip, in_processes, key, make_pack
 from torchext import settings
 from torchext.errors import PackError, UnsupportedError
-from torchext.store import Pack, Store, redact, remote
+from torchext.redaction import redact_url
+from torchext.store import Pack, Store, remote
+from torchext.store.address import PackAddress
 from torchext.store.locks import Patience
-from torchext.store.sources import Source
 
 SECRET = "s3cr3t/Pa55+word"
 QUOTED = "s3cr3t%2FPa55%2Bword"
@@ -140,7 +141,7 @@ def test_an_unwritable_cache_does_not_stop_a_fetch(web, pack):
         (403, remote.NODE_PATIENCE, "403"),
         ("cut", remote.NODE_PATIENCE, "not completed"),
         ("altered", remote.NODE_PATIENCE, "altered"),
-        ("silent", Patience(2, 60), "nothing moved for 2 s"),
+        ("silent", Patience(2, 60), "no progress for"),
         ("trickle", Patience(60, 3), "did not finish in 3 s"),
     ],
 )
@@ -213,8 +214,8 @@ def test_a_failed_pull_keeps_the_old_file_and_a_damaged_pack_is_not_pushed(web, 
     ],
 )
 def test_credentials_are_hidden_however_they_are_spelt(url, shown):
-    assert redact(url) == shown
-    assert "secret" not in repr(Source.parse(url))
+    assert redact_url(url) == shown
+    assert "secret" not in repr(PackAddress.parse(url))
 
 
 @pytest.fixture

@@ -78,7 +78,7 @@ def test_busy_clean_up_and_a_vanishing_read_cost_nothing(cache, builds, monkeypa
         fail(monkeypatch, os, "unlink", errno.EBUSY)
         fail(monkeypatch, os, "open", errno.ENOENT, times=1, where=".hipfb")
         fail(monkeypatch, os, "replace", errno.EBUSY, times=1)
-        return get_or_build(cache, builds), cache.faults.failed_writes
+        return get_or_build(cache, builds), cache.failed_writes
 
     assert in_processes(8, work) == [(CODE, 0)] * 8
     assert builds.value == 1
@@ -106,7 +106,7 @@ def test_a_stale_handle_is_retried_and_then_a_miss(cache, builds, monkeypatch, c
         failed = fail(patch, os, call, errno.ESTALE, times=times)
         assert get_or_build(cache, builds, 0) == CODE
     assert failed
-    assert (builds.value, cache.faults.damaged) == (built, built)
+    assert (builds.value, len(cache.damaged)) == (built, built)
 
 
 def test_a_hit_does_not_wait_for_the_lock_and_the_lock_file_may_be_deleted(cache, builds):
@@ -115,7 +115,7 @@ def test_a_hit_does_not_wait_for_the_lock_and_the_lock_file_may_be_deleted(cache
         assert in_processes(2, lambda _: get_or_build(cache, builds)) == [CODE] * 2
         shutil.rmtree(cache.path / "v1")
         assert in_processes(4, lambda _: get_or_build(cache, builds)) == [CODE] * 4
-    assert (builds.value, cache.faults.failed_locks) == (1, 0)
+    assert builds.value == 1
 
 
 @pytest.mark.parametrize(
@@ -161,13 +161,14 @@ def test_waiters_pass_a_suspended_holder_although_its_pid_is_alive(cache, builds
     assert builds.value < 4  # the waiters still share the work
 
 
-def test_a_live_holder_is_waited_for_but_not_for_ever(cache, builds):
+def test_a_live_holder_is_waited_for_but_not_for_ever(cache, builds, caplog):
+    caplog.set_level("INFO", "torchext")
     cache.patience = Patience(silent=2, total=3)
     process, held = holder(cache)
     with process:
         assert held.wait(TIMEOUT)
         assert get_or_build(cache, builds, 0) == CODE
-    assert cache.faults.failed_locks == 1  # had the holder seemed silent, the lock would have been won
+    assert "no longer waiting" in caplog.text  # had the holder seemed silent, the lock would have been won
 
 
 def test_background_work_is_not_barred_for_ever_by_a_suspended_holder(cache):
@@ -204,7 +205,7 @@ def test_a_writer_killed_halfway_leaves_the_old_entry_and_is_cleaned_up_after(ca
     cache.put("kernels", KEY, b"old")
     with running(cache.update, "kernels", KEY, lambda old: os.kill(os.getpid(), signal.SIGKILL)) as child:
         child.join(TIMEOUT)
-    shard = cache.file("kernels", KEY).parent
+    shard = cache.main.file("kernels", KEY).parent
     assert (len(os.listdir(shard)), list(cache.keys("kernels"))) == (2, [KEY])
     assert cache.update("kernels", KEY, lambda old: old + b" new") == b"old new"
     assert len(os.listdir(shard)) == 1
@@ -224,7 +225,7 @@ def test_another_users_cache_serves_hits_and_misses_go_elsewhere(builds, monkeyp
         monkeypatch.setenv("TMPDIR", name)
         theirs = Cache(Path(name, "theirs"))
         theirs.put("helpers", KEY, b"hit")
-        os.utime(theirs.file("helpers", KEY), (0, 0))
+        os.utime(theirs.main.file("helpers", KEY), (0, 0))
         for path in [*theirs.path.rglob("*"), theirs.path]:
             path.chmod(0o555 if path.is_dir() else 0o444)
         before = snapshot(theirs.path).keys()
@@ -270,10 +271,10 @@ cache = Cache(disk)
 cache.put("kernels", KEY, b"old")
 for _ in range(2):
     assert len(cache.update("kernels", KEY, lambda old: old + bytes(300_000))) > 300_000
-assert cache.faults.failed_writes == 2
+assert cache.failed_writes == 2
 assert len(Cache(disk).get("kernels", KEY)) == 600_003
 assert Cache(disk, read_only=True).get("kernels", KEY) == b"old"
-assert len(os.listdir(cache.file("kernels", KEY).parent)) == 1
+assert len(os.listdir(cache.main.file("kernels", KEY).parent)) == 1
 
 cache.put("kernels", KEY, b"fits again")
 assert list(cache.find("kernels", KEY)) == [b"fits again"]
@@ -292,7 +293,7 @@ def test_a_read_only_mount_serves_hits_and_misses_go_elsewhere(tmp_path):
         """
 cache = Cache(disk)
 cache.put("kernels", KEY, b"gfx90a")
-os.utime(cache.file("kernels", KEY), (0, 0))
+os.utime(cache.main.file("kernels", KEY), (0, 0))
 subprocess.run(["mount", "-o", "remount,ro,bind", disk], check=True)
 assert cache.get("kernels", KEY) == b"gfx90a" and not os.listdir(os.environ["TMPDIR"])
 with cache.lock(KEY), cache.try_lock(KEY) as chosen:
@@ -309,8 +310,8 @@ def test_a_pack_survives_an_addition_that_fills_the_disk(tmp_path):
         tmp_path,
         """
 from torchext.errors import PackError
-from torchext.targets import Builds
-options = dict(builds=Builds(), profiles=[], extend=True)
+from torchext.targets import Software
+options = dict(software=Software(), profiles=[], extend=True)
 write_pack(disk + "/p", [("helpers", KEY, os.urandom(100_000))], **options)
 before = Pack(disk + "/p").sha256()
 try:

@@ -433,8 +433,11 @@ hipError_t hipGetProcAddress(const char* name, void** function, int, uint64_t, h
 #define OFFER(call) if (!strcmp(name, #call)) *function = reinterpret_cast<void*>(call);
   *function = nullptr;
   OFFER(hipGetLastError) OFFER(hipGetErrorString) OFFER(hipGetDeviceProperties) OFFER(hipModuleLoadDataEx)
-  OFFER(hipModuleUnload) OFFER(hipModuleGetFunction) OFFER(hipFuncGetAttribute) OFFER(hipDrvLaunchKernelEx)
+  OFFER(hipModuleUnload) OFFER(hipModuleGetFunction) OFFER(hipFuncGetAttribute)
   OFFER(hipModuleLaunchKernel) OFFER(hipModuleLaunchCooperativeKernel) OFFER(hipPointerGetAttribute)
+#if HIP_VERSION_MAJOR >= 7
+  OFFER(hipDrvLaunchKernelEx)
+#endif
   return answer(__func__, gpus().empty() ? hipErrorNoDevice : *function ? hipSuccess : hipErrorInvalidValue);
 }
 

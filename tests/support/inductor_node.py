@@ -4,6 +4,7 @@ Only the static launcher's C++ is a double. It reads each code object from the f
 and records each launch. `on_node(scenario, ...)` runs a top-level function of a test module there.
 """
 
+import functools
 import importlib.util
 import inspect
 import sys
@@ -11,8 +12,8 @@ import types
 from pathlib import Path
 from typing import NamedTuple
 
-from torchext.inductor.virtual import run_job
 from torchext.targets import parse_archs
+from torchext.virtual import run_on_gpus
 
 
 class Launch(NamedTuple):
@@ -31,14 +32,13 @@ def on_node(scenario, *arguments, archs="mi300x", env=None):
     """The result of `scenario(*arguments)`; a list of them for a list of `archs`."""
     payload = (inspect.getfile(scenario), scenario.__name__, arguments)
     environment = {"TORCHEXT_CODEGEN": "triton", **(env or {})}
-    results = run_job(
-        parse_archs(archs), f"{__name__}:job", payload, label=scenario.__name__, env=environment
+    results = run_on_gpus(
+        parse_archs(archs), functools.partial(job, *payload), label=scenario.__name__, env=environment
     )
     return results if isinstance(archs, list) else results[0]
 
 
-def job(payload, worker):
-    file, name, arguments = payload
+def job(file, name, arguments):
     become_a_node()
     return getattr(_load(Path(file).stem, file), name)(*arguments)
 

@@ -10,7 +10,9 @@ import triton.language as tl
 from triton.compiler import ASTSource
 
 from torchext.bundle import CodeObject
+from torchext.compiler.frontend import recipe_of
 from torchext.compiler.options import gpu_target
+from torchext.compiler.request import KernelRequest
 
 _modules = itertools.count()
 
@@ -51,3 +53,8 @@ def load(directory, text, name="kernels"):
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def record(src, target, options):
+    """The recipe for `triton.compile(src, target, options)`."""
+    return recipe_of(KernelRequest(src, target, options))

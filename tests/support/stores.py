@@ -10,10 +10,10 @@ from pathlib import Path
 from torchext.bundle import Bundle
 from torchext.cli.main import main
 from torchext.store import Pack, write_pack
-from torchext.targets import Builds
+from torchext.targets import Software
 
 FIXTURES = Path(__file__).parent.parent / "store" / "fixtures"
-BUILDS = Builds("2.14.1", "3.8.0 (0123456789abcdef)", "cpython-311-x86_64-linux-gnu", "7.2")
+BUILDS = Software("2.14.1", "3.8.0 (0123456789abcdef)", "cpython-311-x86_64-linux-gnu", "7.2")
 FORK = multiprocessing.get_context("fork")
 TIMEOUT = 120
 
@@ -29,11 +29,11 @@ def kernel(name, *targets):
     return Bundle(name, bundle.signature, bundle.slices).to_bytes()
 
 
-def make_pack(path, names=("a", "b"), targets=("gfx90a", "gfx942"), *, more=(), builds=BUILDS, **options):
+def make_pack(path, names=("a", "b"), targets=("gfx90a", "gfx942"), *, more=(), software=BUILDS, **options):
     entries = [("kernels", key(name), kernel(name, *targets)) for name in names]
     entries += [("recipes", key(name), json.dumps({"name": name}).encode()) for name in names]
     entries += [(f"graphs/{target}", key(names), f"graph for {target}".encode()) for target in targets]
-    write_pack(path, [*entries, *more], builds=builds, **{"profiles": targets, **options})
+    write_pack(path, [*entries, *more], software=software, **{"profiles": targets, **options})
     return path
 
 

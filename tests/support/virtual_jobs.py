@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import pkgutil
 import resource
@@ -11,8 +12,9 @@ import time
 import traceback
 
 from torchext.errors import Explained, UsageError
-from torchext.inductor.virtual import run_job
+from torchext.processes import send
 from torchext.targets import PROFILES
+from torchext.virtual import Worker, run_on_gpus
 
 
 @dataclasses.dataclass
@@ -24,12 +26,12 @@ class Raised:
 def run_cases(cases, gpu="mi300x", **options):
     """Each of `cases` (name -> ("module:function", arguments)) in a worker of its own, after one import."""
     seats = [dataclasses.replace(PROFILES[gpu], name=name) for name in cases]
-    results = run_job(seats, f"{__name__}:case", cases, label="a test", **options)
+    results = run_on_gpus(seats, functools.partial(case, cases), label="a test", **options)
     return dict(zip(cases, results, strict=True))
 
 
-def case(cases, worker):
-    function, arguments = cases[worker.profile.name]
+def case(cases):
+    function, arguments = cases[Worker.current.profile.name]
     try:
         return pkgutil.resolve_name(function)(*arguments)
     except Explained as error:
@@ -42,9 +44,7 @@ def trace(source, options):
     """What Dynamo makes of a source: the inputs of each graph, and the worker's notes."""
     import torch
 
-    from torchext.inductor.sources import SourceOptions, parse_source
-    from torchext.inductor.sources.workload import run_source
-    from torchext.inductor.virtual import Worker
+    from torchext.workloads import SourceOptions, parse_source
 
     graphs = []
 
@@ -64,21 +64,21 @@ def trace(source, options):
         graphs.append({"inputs": described, "parameters": parameters, "devices": devices, **settings})
         return gm.forward
 
-    run_source(parse_source(source, SourceOptions.parse(**options)), backend)
+    parse_source(source, SourceOptions.parse(**options)).run(backend)
     return {"graphs": graphs, "notes": Worker.current.notes}
 
 
-def converse(payload, worker):
+def converse(count):
     import torch
 
-    for number in range(payload):
-        worker.send(number)
+    for number in range(count):
+        send(number)
     print("what a model prints stays in the worker's log")
     return os.getppid(), torch.cuda.get_device_properties(0).multi_processor_count
 
 
-def misbehave(how, worker):
-    if worker.profile.name != "mi300x":
+def misbehave(how):
+    if Worker.current.profile.name != "mi300x":
         time.sleep(600)
     print("its last words", file=sys.stderr, flush=True)
     if how == "crash":
@@ -116,8 +116,6 @@ def generate_as_documented(folder, pack):
 
 
 def peak_memory(source, backend):
-    from torchext.inductor.sources.workload import run_source
-    from torchext.inductor.virtual import Worker
 
-    run_source(source, backend)
+    source.run(backend)
     Worker.current.note(f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024} MiB")

@@ -16,7 +16,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchext.inductor.virtual import Worker, gpu, memory
+from torchext.virtual import Worker, memory, startup
 
 
 class _Operators(TorchDispatchMode):
@@ -177,7 +177,7 @@ def undone_patch():
     )
     torch._dynamo.device_interface.caching_worker_device_properties.clear()
     torch._inductor.runtime.hints.DeviceProperties.create.cache_clear()
-    gpu.activate(Worker.current.profile)
+    startup.work(Worker.current, b"")
 
 
 def _interpret(kernel, *args, stream, **kwargs):

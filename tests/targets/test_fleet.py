@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torchext.errors import UsageError
 from torchext.targets import (
     PROFILES,
-    Builds,
+    Software,
     choose_fleet,
     named_fleet,
     parse_archs,
@@ -164,7 +164,7 @@ def test_a_bare_target_stands_for_the_nodes_own_gpu_where_asked():
 
 @pytest.fixture
 def node_file(tmp_path):
-    profile = replace(profile_of_device("gfx942", 38), builds=Builds(torch="2.14.1+rocm7.2"))
+    profile = replace(profile_of_device("gfx942", 38), software=Software(torch="2.14.1+rocm7.2"))
     write_profile(profile, tmp_path / "My Node.json")
     return profile, tmp_path / "My Node.json"
 
@@ -180,13 +180,13 @@ def test_a_profile_file_is_an_architecture_however_it_was_saved(node_file, encod
         .encode(encoding)
     )
     _, read = parse_archs(f"mi250, {path}")
-    assert (read, read.name, read.builds) == (profile, profile.name, profile.builds)
+    assert (read, read.name, read.software) == (profile, profile.name, profile.software)
 
 
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        ({"compute_unit": 1}, "the nearest is 'compute_units'"),
+        ({"compute_unit": 1}, "did you mean compute_units"),
         ({"compute_units": 0}, "not a positive whole number"),
         ({"lds": "64 KiB"}, "not a positive whole number"),
         ({"format": 2}, "its format is 2"),

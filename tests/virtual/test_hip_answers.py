@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from torchext.inductor.virtual import native
+from torchext.virtual import native
 
 INCLUDE = Path(importlib.util.find_spec("triton").origin).parent / "backends/amd/include"
 
@@ -43,10 +43,10 @@ extern "C" void ask() {
 # The order is a worker's: the answers, then a library that needs HIP, then the profile.
 WORKER = """
 import ctypes, sys
-from torchext.inductor.virtual import native
-from torchext.inductor.virtual.properties import DeviceProperties
+from torchext.virtual import native
+from torchext.virtual.properties import DeviceProperties
 from torchext.targets import PROFILES
-native.is_rocm_build = lambda: True
+native.is_rocm_torch = lambda: True
 native.library()
 client = ctypes.CDLL(sys.argv[1])
 native.set_device(DeviceProperties.of(PROFILES["mi355x"]))
@@ -57,7 +57,8 @@ EXPECTED = {
     "status": 0, "refuses": 1, "count": 8, "device": 3, "of_stream": 3, "least - greatest": 2, "active": 1,
     "out.after": 7, "p.major": 9, "p.minor": 5, "p.multiProcessorCount": 256, "p.warpSize": 64,
     "p.sharedMemPerBlock": 163840, "p.sharedMemPerMultiprocessor": 163840,
-    "p.maxSharedMemoryPerMultiProcessor": 163840, "p.regsPerBlock": 65536, "p.regsPerMultiprocessor": 65536,
+    "p.maxSharedMemoryPerMultiProcessor": 163840, "p.regsPerBlock": 131072,
+    "p.regsPerMultiprocessor": 131072,
     "p.maxThreadsPerBlock": 1024, "p.maxThreadsDim[2]": 1024, "p.maxGridSize[0]": 2**31 - 1,
     "p.maxThreadsPerMultiProcessor": 2048, "p.totalGlobalMem": 288 << 30, "p.asicRevision": 0,
     "name": "AMD Instinct MI355X", "arch": "gfx950:sramecc+:xnack-",

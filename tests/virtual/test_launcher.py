@@ -1,20 +1,22 @@
+from functools import partial
+
 import pytest
 
+from support import virtual_jobs
 from torchext.errors import BuildError, UnsupportedError, UsageError
-from torchext.inductor.virtual import run_job
 from torchext.targets import parse_archs
+from torchext.virtual import run_on_gpus
 
 BOTH = parse_archs("mi250,mi300x")
 
 
 def converse(**options):
     messages = []
-    results = run_job(
+    results = run_on_gpus(
         BOTH,
-        "support.virtual_jobs:converse",
-        3,
+        partial(virtual_jobs.converse, 3),
         label="a model",
-        on_message=lambda profile, message: messages.append((profile.name, message)),
+        on_message=lambda profile, message: message is None or messages.append((profile.name, message)),
         **options,
     )
     return results, messages
@@ -37,7 +39,7 @@ def test_a_module_that_reads_the_gpu_at_import_is_imported_for_each_profile(tmp_
 
 
 def misbehave(how, profiles=BOTH, **options):
-    run_job(profiles, "support.virtual_jobs:misbehave", how, label="model.py:make", parallel=2, **options)
+    run_on_gpus(profiles, partial(virtual_jobs.misbehave, how), label="model.py:make", parallel=2, **options)
 
 
 def test_a_crash_names_the_model_and_the_profile_and_stops_the_other_workers():
@@ -45,7 +47,7 @@ def test_a_crash_names_the_model_and_the_profile_and_stops_the_other_workers():
         misbehave("crash")
     assert (
         raised.value.message
-        == "the virtual mi300x was killed by signal 11 (Segmentation fault) on model.py:make"
+        == "model.py:make on the virtual mi300x was killed by signal 11 (Segmentation fault)"
     )
     assert "its last words" in raised.value.evidence
     assert any("in misbehave" in line for line in raised.value.evidence)
@@ -53,7 +55,7 @@ def test_a_crash_names_the_model_and_the_profile_and_stops_the_other_workers():
 
 def test_a_hang_shows_where_the_worker_is():
     with pytest.raises(
-        BuildError, match=r"virtual mi300x hung \(no progress for \d+ s\) on model.py:make"
+        BuildError, match=r"model.py:make on the virtual mi300x hung \(no progress for \d+ s\)"
     ) as raised:
         misbehave("hang", BOTH[1:], timeout=3)
     assert any("in misbehave" in line for line in raised.value.evidence)

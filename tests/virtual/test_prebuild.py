@@ -5,21 +5,22 @@ import importlib
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import torchext
-from support.virtual_jobs import run_cases
+from support.virtual_jobs import peak_memory, run_cases
+from torchext.building.session import BuildSession
+from torchext.building.tracing import trace
+from torchext.building.verify import start_from
 from torchext.bundle import Bundle
-from torchext.compiler.session import BuildSession
 from torchext.errors import BuildError
-from torchext.inductor.prebuild import submit_job
-from torchext.inductor.sources import SourceOptions, parse_source
-from torchext.inductor.verify import start_from
-from torchext.runtime.stats import Stats
+from torchext.job.stats import Stats
 from torchext.store import Store, open_pack
-from torchext.targets import PROFILES, Builds, parse_archs
+from torchext.targets import PROFILES, Software, parse_archs
+from torchext.workloads import SourceOptions, parse_source
 
 EXAMPLE = f"{Path(__file__).parents[2]}/examples/transformer.py:make"
 MODELS = "support.virtual_models"
@@ -103,7 +104,7 @@ def test_a_kernel_that_needs_too_much_lds_falls_back_as_on_a_node_or_fails_the_b
 
 
 def test_a_profile_from_a_node_with_another_torch_is_refused():
-    node = dataclasses.replace(PROFILES["mi300x"], builds=Builds(torch="1.0+rocm"))
+    node = dataclasses.replace(PROFILES["mi300x"], software=Software(torch="1.0+rocm"))
     with pytest.raises(BuildError, match=r"torch: the node has 1\.0\+rocm"):
         torchext.prebuild(EXAMPLE, [node])
 
@@ -225,7 +226,7 @@ def test_a_model_the_size_of_llama_70b_builds_in_under_4_gib(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(sizes | heads | kind))
     source, profiles = parse_source(f"hf:{tmp_path}", SourceOptions(seq_lens=(2048,))), parse_archs("mi300x")
     with BuildSession(Store.open(), "triton") as session:
-        submit_job(session, profiles, "support.virtual_jobs:peak_memory", source, label=source.label)
+        trace(session, profiles, partial(peak_memory, source), source.label)
         report = session.finish(tmp_path / "model.pack", profiles)
     (note,) = report.notes
     print(f"{len(report.kernels)} kernels; the worker's peak was {note}")

@@ -9,7 +9,7 @@ import pytest
 from support.virtual_jobs import run_cases
 from torchext.cli.source_options import add_source_options, source_options
 from torchext.errors import UsageError
-from torchext.inductor.sources import SourceOptions, parse_source
+from torchext.workloads import SourceOptions, parse_source
 
 SMALL = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
 CONFIGS = {

@@ -1,14 +1,12 @@
 """Fat kernels, slices and code objects: the shim's reader, and the embedded writer."""
 
-from torchext.bundle._shim import MAX_BYTES, mismatch
+from torchext.bundle._shim import MAX_BYTES
 from torchext.bundle.bundle import Bundle
 from torchext.bundle.checks import check_code_object
 from torchext.bundle.code_object import CodeObject, KernelInfo, Parameter
 from torchext.bundle.slices import Launch, Signature, Slice
-from torchext.bundle.writer import ALIGNMENT
 
 __all__ = [
-    "ALIGNMENT",
     "MAX_BYTES",
     "Bundle",
     "CodeObject",
@@ -18,5 +16,4 @@ __all__ = [
     "Signature",
     "Slice",
     "check_code_object",
-    "mismatch",
 ]

@@ -19,9 +19,6 @@ def count_hidden_arguments(code: bytes, symbol: str, signature: _Signature, /) -
 def select_target(targets: tuple[str, ...], device: str, /) -> int | None:
     """The index of the target that fits the device's target ID best."""
 
-def mismatch(target: str, device: str, /) -> str | None:
-    """Why code for `target` cannot run on a device with that target ID, or None if it can."""
-
 def hip_runtime() -> tuple[str, int]:
     """The path of the HIP library, and its version number or 0."""
 

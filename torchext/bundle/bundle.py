@@ -33,6 +33,11 @@ class Bundle:
     def targets(self) -> tuple[str, ...]:
         return tuple([item.target for item in self.slices])
 
+    @property
+    def answered(self) -> tuple[str, ...]:
+        """The targets that have a slice, or a refusal by Triton."""
+        return (*self.targets, *self.rejections)
+
     def select(self, device_target_id: str) -> Slice | None:
         """The slice that a GPU such as `gfx942:sramecc+:xnack-` runs."""
         index = _shim.select_target(self.targets, device_target_id)
@@ -40,8 +45,7 @@ class Bundle:
 
     def merge(self, other: "Bundle") -> "Bundle":
         """Both bundles' targets. Where both have a slice or a rejection for one, `other` wins."""
-        taken = {*other.targets, *other.rejections}
-        kept = self._where(lambda target: target not in taken)
+        kept = self._where(lambda target: target not in other.answered)
         if kept.slices and other.slices and kept.signature != other.signature:
             raise BundleError(
                 f"two bundles of {other.name} take different arguments, and cannot be merged",

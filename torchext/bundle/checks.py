@@ -10,22 +10,17 @@ from torchext.targets import TargetId
 
 
 def check_code_object(
-    code: bytes,
-    launch: Launch,
-    target: str,
-    signature: Iterable[tuple[str, str]] | None = None,
-    *,
-    hidden: int | None = None,
+    code: bytes, launch: Launch, target: str, signature: Iterable[tuple[str, str]] | None = None
 ) -> None:
     """Raises BuildError unless `code` is `launch`'s kernel, for `target`, and takes `signature`.
 
-    Pointers may follow the signature's arguments: exactly `hidden`, if that is given. Needing more LDS than
-    the target has is no error. Such a config is stored, and the node prunes it as it would Triton's own.
+    Pointers may follow the signature's arguments. Needing more LDS than the target has is no error. Such a
+    config is stored, and the node prunes it as it would Triton's own.
     """
     try:
         problems = list(_launch_problems(CodeObject.parse(code), launch, target))
         if signature is not None:
-            problems += _signature_problems(code, launch, signature, hidden)
+            problems += _signature_problems(code, launch, signature)
     except BundleError as error:
         problems = [error.message, *error.evidence]
     if problems:
@@ -48,16 +43,12 @@ def _launch_problems(parsed: CodeObject, launch: Launch, target: str) -> Iterato
         yield f"it allows {kernel.max_workgroup_size} threads, and the launch has {launch.threads}"
 
 
-def _signature_problems(
-    code: bytes, launch: Launch, signature: Iterable[tuple[str, str]], hidden: int | None
-) -> Iterator[str]:
+def _signature_problems(code: bytes, launch: Launch, signature: Iterable[tuple[str, str]]) -> Iterator[str]:
     try:
         found = _shim.count_hidden_arguments(
             code, launch.symbol, tuple((name, kind) for name, kind in signature)
         )
     except UsageError:
         return  # a type that only Triton's launcher can lay out; the loader refuses such a kernel
-    if hidden is not None and found != hidden:
-        yield f"it takes {found} hidden pointers after its signature, and {hidden} were expected"
     if launch.scratch and not found:
         yield "it needs global scratch, and takes no pointer for it"

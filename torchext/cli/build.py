@@ -4,26 +4,23 @@ import argparse
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
 from torchext import settings
+from torchext.building.kernels import compile_llvm_ir
+from torchext.building.prebuild import Source, build
+from torchext.building.report import BuildReport
 from torchext.cli.display import show_progress
 from torchext.cli.result import Result, size, table
 from torchext.cli.source_options import add_source_options, source_options
 from torchext.compiler.foreign_ir import ForeignIr
-from torchext.compiler.identity import local_builds
-from torchext.compiler.rebuild import rebuild
-from torchext.compiler.report import BuildReport
-from torchext.compiler.session import BuildSession
 from torchext.errors import UsageError
 from torchext.inductor.fleet import fleet
-from torchext.inductor.prebuild import check_profile_builds, submit_source
-from torchext.inductor.sources import Source, SourceOptions, parse_source
-from torchext.runtime.fat_kernel import FatKernel
-from torchext.store import Cache, Pack, Store, check_output, open_tier
-from torchext.targets import Profile, targets_of
+from torchext.store import open_tier
+from torchext.store.writing import output_path
+from torchext.workloads import SourceOptions, parse_source
 
 _NOTES_SHOWN = 20
 _LONGEST_NAME = 60
@@ -56,21 +53,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Result:
-    profiles = fleet(args.arch)
-    check_profile_builds(profiles)
-    source = _source(args)
+    profiles, source = fleet(args.arch), _source(args)
     as_bundle = bool(args.output) and args.output.lower().endswith(".hipfb")
     if as_bundle and not isinstance(source, ForeignIr):
         raise UsageError("a .hipfb file holds one kernel", hint="write a pack, such as model.pack")
-    if args.output is not None and not as_bundle:
-        check_output(args.output, local_builds())
-    with (
-        show_progress() as progress,
-        BuildSession(
-            _store(source, args.output), args.codegen, args.jobs, args.ray, args.shard, progress
-        ) as session,
-    ):
-        report = _build(source, profiles, args.output, as_bundle, session)
+    how = {name: getattr(args, name) for name in ("codegen", "jobs", "ray", "shard")}
+    with show_progress() as progress:
+        report = build(source, profiles, None if as_bundle else args.output, progress=progress, **how)
+    if as_bundle:  # its slices are in the cache now
+        given = {"lds": args.lds, "wave_size": args.wave_size, "codegen": args.codegen}
+        with output_path(args.output) as path:
+            compile_llvm_ir(os.path.expanduser(args.source), archs=profiles, **given).save(path)
+        report = replace(report, output=Path(args.output))
     return Result(report.to_json(), _lines(report))
 
 
@@ -81,7 +75,7 @@ def _shard(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def _source(args: argparse.Namespace) -> Source | ForeignIr | Pack | Cache:
+def _source(args: argparse.Namespace) -> Source:
     name, options = args.source, source_options(args)
     is_ir = name.lower().endswith((".ll", ".llir", ".bc"))
     if not is_ir and (args.lds, args.wave_size) != (None, None):
@@ -99,34 +93,6 @@ def _source(args: argparse.Namespace) -> Source | ForeignIr | Pack | Cache:
     return ForeignIr.read(path, wave_size=args.wave_size, lds=args.lds) if is_ir else open_tier(name)
 
 
-def _store(source: object, output: str | None) -> Store:
-    if isinstance(source, Cache) and output is None:
-        return Store.open(cache_dir=source.path)  # the cache itself gets the new slices
-    store = Store.open()
-    return Store(store.cache, [source, *store.tiers[:-1]]) if isinstance(source, Pack | Cache) else store
-
-
-def _build(
-    source: Source | ForeignIr | Pack | Cache,
-    profiles: Sequence[Profile],
-    output: str | None,
-    as_bundle: bool,
-    session: BuildSession,
-) -> BuildReport:
-    if isinstance(source, Pack | Cache):
-        return rebuild(source, profiles, output, session)
-    if isinstance(source, ForeignIr):
-        bundle = session.add_llvm_ir(source, targets_of(profiles))
-        if output and as_bundle:
-            FatKernel(bundle).save(output)
-            return session.report(output, profiles)
-    else:
-        if output is not None:
-            session.include_helper()
-        submit_source(session, source, profiles)
-    return session.finish(output, profiles)
-
-
 def _lines(report: BuildReport) -> list[str]:
     rows = []
     for name, group in groupby(report.kernels, key=lambda kernel: kernel.name):
@@ -139,7 +105,7 @@ def _lines(report: BuildReport) -> list[str]:
     producers = Counter(each.producer for kernel in report.kernels for each in kernel.slices.values())
     generators = ", ".join(f"{producer} ({count} slices)" for producer, count in producers.most_common())
     written = (
-        f"{report.output} ({size(report.output.expanduser().stat().st_size)})" if report.output else None
+        report.output and f"{report.output} ({size(os.path.getsize(os.path.expanduser(report.output)))})"
     )
     more = len(report.notes) - _NOTES_SHOWN
     return [

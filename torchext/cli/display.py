@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from rich import progress as bars
 from rich.console import Console
 
+from torchext.cli.result import say
 from torchext.progress import Progress
 
 _SECONDS_BETWEEN_LINES = 10.0
@@ -23,7 +24,7 @@ class _Lines(Progress):
         if task not in self._printed or now - self._printed[task] > _SECONDS_BETWEEN_LINES:
             self._printed[task] = now
             count = f": {done} of {total}" if total else f": {done}" if done else ""
-            sys.stderr.write(f"{task}{count}\n")
+            say(f"{task}{count}")
 
 
 class _Bars(Progress):
@@ -41,7 +42,7 @@ class _Bars(Progress):
 
 @contextmanager
 def show_progress() -> Iterator[Progress]:
-    if not sys.stderr.isatty():
+    if sys.stderr is None or not sys.stderr.isatty():
         yield _Lines()
         return
     with bars.Progress(

@@ -2,24 +2,21 @@
 
 import argparse
 import platform
-import sys
 import textwrap
 from collections import Counter
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
-from torchext import __version__
+from torchext import __version__, needs
 from torchext.cli.display import show_progress
-from torchext.cli.doctor_facts import Node, find_codegen, find_node, find_notes, find_settings
 from torchext.cli.result import Result, size, table
-from torchext.compiler.identity import local_builds
-from torchext.compiler.toolchain import survey
+from torchext.compiler.toolchain import find_clangs
+from torchext.doctor.facts import Node, find_codegen, find_lacking, find_node, find_notes, find_settings
+from torchext.doctor.selftest import check_devices
 from torchext.errors import TorchextError, UnsupportedError, UsageError
-from torchext.processes import python_command
-from torchext.runtime.hip import Device
-from torchext.runtime.selftest import check_devices
+from torchext.loader.hip import Device
 from torchext.targets import write_profile
+from torchext.targets.installed import local_software
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +36,7 @@ def run(args: argparse.Namespace) -> Result:
         _require_gpu(node, "take a profile from")
     if args.run:
         _require_gpu(node, "test")
-    parts = [_builds(), _toolchain(), _gpus(node), _settings(), _notes(node)]
+    parts = [_software(), _needs(), _toolchain(), _gpus(node), _settings(), _notes(node)]
     if args.write_profile is not None:
         parts.append(_write_profile(node, args.write_profile))
     if args.run and not any(part.exit_code for part in parts):
@@ -50,14 +47,6 @@ def run(args: argparse.Namespace) -> Result:
         [line for part in parts if part.lines for line in ("", *part.lines)][1:],
         exit_code,
     )
-
-
-def check_one_device() -> None:
-    """The main function of a self-test's process."""
-    from torchext.inductor.kernels import compile_kernel
-    from torchext.runtime.selftest_checks import check_device
-
-    check_device(int(sys.argv[1]), sys.argv[2], compile_kernel)
 
 
 def _require_gpu(node: Node, purpose: str) -> None:
@@ -78,12 +67,20 @@ def _indented(text: object, depth: int = 1) -> list[str]:
     return textwrap.indent(str(text), "  " * depth).splitlines()
 
 
-def _builds() -> Result:
-    builds = local_builds()
-    found = {"torchext": __version__, **builds.to_json(), "system": platform.platform()}
+def _software() -> Result:
+    software = local_software()
+    found = {"torchext": __version__, **software.to_json(), "system": platform.platform()}
     absent = {"hip": "not a ROCm build of torch"}
     lines = [f"{name:<10}{value or absent.get(name, 'not installed')}" for name, value in found.items()]
     return Result({"builds": found}, lines)
+
+
+def _needs() -> Result:
+    lacking, count = find_lacking(), len(needs.FEATURES)
+    lines = [f"  {needs.FEATURES[name].without}: {why}" for name, why in lacking.items()]
+    return Result(
+        {"lacking": lacking}, [f"features: {count - len(lacking)} of {count} are available", *lines]
+    )
 
 
 def _toolchain() -> Result:
@@ -95,7 +92,7 @@ def _toolchain() -> Result:
         else [f"code generator: {codegen}"]
     )
     candidates: list[dict[str, Any]] = []
-    for found in survey():
+    for found in find_clangs():
         tools = (
             asdict(found.toolchain)
             if found.toolchain
@@ -131,7 +128,7 @@ def _gpus(node: Node) -> Result:
     lines += _indented("\n".join(table(header, rows, left=4)) if rows else "no AMD GPU; building needs none")
     gpus = [asdict(gpu) for gpu in node.devices]
     for gpu in gpus:
-        del gpu["profile"]["builds"]
+        del gpu["profile"]["software"]
     error = node.error.to_json() if node.error else None
     return Result(
         {"hip": {"runtime": asdict(runtime) if runtime else None, "error": error, "gpus": gpus}}, lines
@@ -169,30 +166,27 @@ def _write_profile(node: Node, path: str) -> Result:
             evidence=[f"GPU {device.index}: {device.profile.name}" for device in node.devices],
             hint="choose a GPU for each file: HIP_VISIBLE_DEVICES=0 torchext doctor --write-profile FILE",
         )
-    write_profile(replace(profile, builds=local_builds()), path)
+    write_profile(replace(profile, software=local_software()), path)
     return Result({"profile_file": path}, [f"wrote {profile.name} to {path}; build with --arch {path}"])
 
 
 def _self_test(node: Node) -> Result:
-    def command(index: int, log: Path) -> list[str]:
-        return python_command(f"{__name__}:{check_one_device.__name__}", str(index), str(log))
-
     with show_progress() as progress:
         progress.update("testing each GPU", 0)
-        results = check_devices(node.devices, command)
+        results = check_devices(node.devices)
     lines, document = ["self-test"], []
-    for device, outcomes in zip(node.devices, results, strict=True):
-        counts = Counter(outcome.status for outcome in outcomes)
+    for device, checks in zip(node.devices, results, strict=True):
+        counts = Counter(result.status for result in checks)
         lines += _indented(
             f"{_label(device)}: {', '.join(f'{count} {status}' for status, count in counts.items())}"
         )
-        for outcome in outcomes:
-            if outcome.status != "passed":
+        for result in checks:
+            if result.status != "passed":
                 lines += _indented(
-                    f"{outcome.check} {outcome.status}: {outcome.detail}".replace("\n", "\n  "), 2
+                    f"{result.check} {result.status}: {result.detail}".replace("\n", "\n  "), 2
                 )
-        document.append({"gpu": device.index, "checks": [asdict(outcome) for outcome in outcomes]})
-    statuses = {outcome.status for outcomes in results for outcome in outcomes}
+        document.append({"gpu": device.index, "checks": [asdict(result) for result in checks]})
+    statuses = {result.status for checks in results for result in checks}
     exit_code = 1 if "failed" in statuses else 0 if "passed" in statuses else UnsupportedError.exit_code
     return Result({"self_test": document}, lines, exit_code)
 

@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torchext import files
 from torchext.bundle import MAX_BYTES, Bundle, CodeObject, Slice
 from torchext.cli.result import Result, size, table
-from torchext.compiler.toolchain import find_tool, run_tool
+from torchext.compiler.toolchain import find_tool
 from torchext.errors import BundleError, UnsupportedError
-from torchext.store import Cache, Pack, files, open_tier
+from torchext.processes import run_tool
+from torchext.store import Cache, Pack, open_tier
 from torchext.store.entry import KERNELS
 from torchext.targets import parse_archs, targets_of
 
@@ -96,7 +98,7 @@ def _open_tier(tier: Pack | Cache) -> _Holdings:
     entries = {kind: sum(1 for _ in tier.keys(kind)) for kind in tier.kinds()}
     if isinstance(tier, Pack):
         manifest = tier.manifest
-        builds = ", ".join(f"{name} {value}" for name, value in manifest.builds.to_json().items() if value)
+        builds = ", ".join(f"{name} {value}" for name, value in manifest.software.to_json().items() if value)
         holdings = _Holdings(
             {"path": tier.name, "type": "pack", "bytes": tier.size, "manifest": manifest.to_json()},
             [
@@ -125,7 +127,7 @@ def _one_line(text: str) -> str:
 def _kernels(tier: Pack | Cache, damaged: list[str]) -> Iterator[tuple[str, Bundle]]:
     for key in tier.keys(KERNELS):
         data = tier.get(KERNELS, key)
-        if data is None and not tier.faults.was_damaged(KERNELS, key):
+        if data is None and (KERNELS, key) not in tier.damaged:
             continue  # pruned since it was listed
         try:
             yield key, Bundle.from_bytes(data or b"")

@@ -1,20 +1,20 @@
 """Parses the command line, runs one command, and prints its result or its error."""
 
 import argparse
-import io
 import json
-import os
 import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
-from contextlib import nullcontext, redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from importlib import import_module
 from typing import Any, NoReturn
 
 from torchext import __version__
-from torchext.cli.result import Result, printable
+from torchext.cli.result import Result, say, write
 from torchext.errors import Explained, TorchextError, UsageError, nearest
+from torchext.processes import fill_standard_streams, stop_children
 
 # Each is a module beside this one with `add_arguments(parser)` and `run(args) -> Result`.
 COMMANDS = {
@@ -59,19 +59,42 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     ours = arguments[: arguments.index("--")] if "--" in arguments else arguments
     as_json = "--json" in ours
+    fill_standard_streams()
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _ending_on_signals():
             warnings.showwarning = _show_warning
             result = _run(arguments, as_json)
     except (Explained, OSError) as raised:
         error = raised if isinstance(raised, Explained) else TorchextError(str(raised))
-        print(printable(f"error: {error}"), file=sys.stderr)
+        say(f"error: {error}")
         result = Result({"error": error.to_json()}, exit_code=error.exit_code)
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        result = Result({"error": TorchextError("interrupted").to_json()}, exit_code=128 + signal.SIGINT)
-    _print(result, as_json)
-    return result.exit_code
+    except KeyboardInterrupt as interrupt:
+        say("interrupted")
+        [number] = interrupt.args or [signal.SIGINT]
+        result = Result({"error": TorchextError("interrupted").to_json()}, exit_code=128 + number)
+    fault = write(sys.stdout, [json.dumps(result.document, indent=2)] if as_json else result.lines)
+    is_lost = fault and not isinstance(fault, BrokenPipeError)  # under `| head`, the reader has had enough
+    write(sys.stderr, [f"error: the result cannot be printed: {fault}"] if is_lost else [])
+    return result.exit_code or int(bool(is_lost))
+
+
+@contextmanager
+def _ending_on_signals() -> Iterator[None]:
+    """Each is an interrupt, so that temporary files are removed and the result is printed."""
+
+    def interrupt(number: int, _: object) -> None:
+        stop_children()  # threads may be waiting for them
+        raise KeyboardInterrupt(number)
+
+    with ExitStack() as stack:
+        for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+            # One that is ignored, as under nohup, stays so.
+            if (
+                threading.current_thread() is threading.main_thread()
+                and signal.getsignal(number) != signal.SIG_IGN
+            ):
+                stack.callback(signal.signal, number, signal.signal(number, interrupt))
+        yield
 
 
 def _run(arguments: list[str], as_json: bool) -> Result:
@@ -86,16 +109,5 @@ def _run(arguments: list[str], as_json: bool) -> Result:
     return result
 
 
-def _print(result: Result, as_json: bool) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may be ASCII
-    try:
-        for line in [json.dumps(result.document, indent=2)] if as_json else map(printable, result.lines):
-            print(line)
-        sys.stdout.flush()
-    except BrokenPipeError:  # as under `| head`; Python would meet it again when it flushes at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
 def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
-    print(printable(f"warning: {message}"), file=sys.stderr)
+    say(f"warning: {message}")

@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from torchext.cli.display import show_progress
 from torchext.cli.result import Result, size
+from torchext.compiler.codegen import fuse_here
 from torchext.errors import UsageError
 from torchext.progress import Progress
 from torchext.store import Pack
+from torchext.store.address import PackAddress
 from torchext.store.entry import KERNELS
 from torchext.store.remote import copy_pack
-from torchext.store.sources import Source
 from torchext.store.writing import merge_packs, thin_pack
 from torchext.targets import parse_archs, targets_of
 
@@ -47,29 +48,29 @@ def run(args: argparse.Namespace) -> Result:
 
 
 def _merge(args: argparse.Namespace, progress: Progress) -> Result:
-    merge_packs(list(map(_local, args.packs)), _local(args.output), progress)
+    merge_packs(list(map(_local, args.packs)), _local(args.output), progress, fuse_here)
     return _report(Pack(_local(args.output)))
 
 
 def _thin(args: argparse.Namespace, progress: Progress) -> Result:
-    thin_pack(_local(args.pack), targets_of(parse_archs(args.arch)), _local(args.output), progress)
+    thin_pack(_local(args.pack), targets_of(parse_archs(args.arch)), _local(args.output), progress, fuse_here)
     return _report(Pack(_local(args.output)))
 
 
 def _push(args: argparse.Namespace, progress: Progress) -> Result:
-    source = Source(_local(args.pack))
-    destination = _inside(Source.parse(args.url), source.location)
+    source = PackAddress(_local(args.pack))
+    destination = _inside(PackAddress.parse(args.url), source.location)
     return _report(copy_pack(source, destination, progress), destination.name)
 
 
 def _pull(args: argparse.Namespace, progress: Progress) -> Result:
-    source = Source.parse(args.url)
-    destination = _inside(Source(_local(args.output or ".")), source.name)
+    source = PackAddress.parse(args.url)
+    destination = _inside(PackAddress(_local(args.output or ".")), source.name)
     return _report(copy_pack(source, destination, progress), destination.name)
 
 
 def _local(name: str) -> str:
-    source = Source.parse(name)
+    source = PackAddress.parse(name)
     if source.is_remote:
         raise UsageError(f"{source.name} is not a file", hint="`torchext pack pull` and `push` move packs")
     if source.sha256:
@@ -77,7 +78,7 @@ def _local(name: str) -> str:
     return source.location
 
 
-def _inside(destination: Source, origin: str) -> Source:
+def _inside(destination: PackAddress, origin: str) -> PackAddress:
     """A destination that is a directory gets the origin's file name."""
     place = destination.location
     if not place.endswith("/") and (destination.is_remote or not os.path.isdir(os.path.expanduser(place))):

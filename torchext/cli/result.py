@@ -1,8 +1,10 @@
 """What a command hands back, and the pieces that commands draw it with."""
 
+import os
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TextIO
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,24 @@ class Result:
 def printable(text: str) -> str:
     """`text` with its control characters escaped, so that a name from a pack cannot drive the terminal."""
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
+def write(stream: TextIO | None, lines: Iterable[str]) -> OSError | None:
+    """A stream that is closed or full must not cost the work, so its fault is returned."""
+    if stream is not None:
+        try:
+            for line in lines:  # the locale may be ASCII
+                encoding = stream.encoding or "utf-8"
+                stream.write(printable(f"{line}\n").encode(encoding, "backslashreplace").decode(encoding))
+            stream.flush()
+        except OSError as fault:  # Python would meet it again when it flushes at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            return fault
+    return None
+
+
+def say(line: str) -> None:
+    write(sys.stderr, [line])
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], *, left: int = 1) -> list[str]:

@@ -1,12 +1,10 @@
 """torchext run: a command, a server or a training job on top of packs."""
 
 import argparse
-import contextlib
-import sys
 
 from torchext import runners
 from torchext.cli.main import Parser
-from torchext.cli.result import Result, printable
+from torchext.cli.result import Result, say
 from torchext.errors import UsageError
 from torchext.runners.registry import declared_options, load_runner
 
@@ -74,9 +72,5 @@ def run(args: argparse.Namespace) -> Result:
 def _report(outcome: runners.Outcome) -> None:
     """On stderr, since stdout is the command's."""
     places = {"log": outcome.log, "checkpoints": outcome.checkpoints}
-    with contextlib.suppress(OSError):  # the exit code is returned even if the terminal has gone
-        for line in [
-            *(f"{name} in {path}" for name, path in places.items() if path),
-            outcome.stats.summary(),
-        ]:
-            print(printable(f"torchext: {line}"), file=sys.stderr)
+    for line in [*(f"{name} in {path}" for name, path in places.items() if path), outcome.stats.summary()]:
+        say(f"torchext: {line}")

@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from torchext.errors import UsageError
-from torchext.inductor.sources.options import MODES, SourceOptions
+from torchext.workloads.options import MODES, NO_LITERAL, SourceOptions
 
 
 def add_source_options(parser: argparse.ArgumentParser) -> None:
@@ -45,5 +45,5 @@ def _option(text: str) -> tuple[str, Any]:
         raise UsageError(f"--option takes NAME=VALUE, not {text!r}")
     try:
         return name, ast.literal_eval({"true": "True", "false": "False"}.get(value.lower(), value))
-    except (SyntaxError, ValueError):
+    except NO_LITERAL:
         return name, value

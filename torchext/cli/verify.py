@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from torchext.cli.result import Result, table
 from torchext.cli.source_options import add_source_options, source_options
 from torchext.errors import UsageError
-from torchext.targets import Builds, Profile, parse_archs, profile_of_identity
+from torchext.targets import Profile, Software, parse_archs, profile_of_identity
 
 if TYPE_CHECKING:
-    from torchext.inductor.verify import Start
+    from torchext.building.verify import Start
     from torchext.store import Pack
 
 _MISSES_SHOWN = 8  # for each profile; --json has them all
@@ -31,12 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Result:
+    from torchext.building.verify import start_from
     from torchext.cli.display import show_progress
-    from torchext.compiler.identity import local_builds
-    from torchext.inductor.sources import SourceOptions, parse_source
-    from torchext.inductor.verify import start_from
     from torchext.store import open_pack
     from torchext.store.verification import verify_pack
+    from torchext.targets.installed import local_software
+    from torchext.workloads import SourceOptions, parse_source
 
     options = source_options(args)
     if args.source is None and options != SourceOptions():
@@ -51,8 +51,8 @@ def run(args: argparse.Namespace) -> Result:
         profiles = profiles or _profiles_of(pack)
         starts = start_from(pack, source, profiles, progress)
 
-    builds = local_builds()
-    problems = list(_other_builds(builds, pack, profiles))
+    here = local_software()
+    problems = list(_other_software(here, pack, profiles))
     ok = verdict.ok and not problems and all(start.ok for start in starts)
     document = {
         **verdict.to_json(),
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> Result:
         "problems": [*verdict.problems, *problems],
         "source": source.label,
         "gpu": "virtual",
-        "builds": builds.to_json(),
+        "builds": here.to_json(),
         "starts": [start.to_json() for start in starts],
     }
     lines = [
@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> Result:
         "",
         f"{'passed' if ok else 'FAILED'}: {source.label} {_outcome(starts)}",
         "The GPU was virtual.",
-        f"This holds for torch {builds.torch}, Triton {builds.triton} and {builds.python}.",
+        f"This holds for torch {here.torch}, Triton {here.triton} and {here.python}.",
     ]
     return Result(document, lines, int(not ok))
 
@@ -85,11 +85,11 @@ def _profiles_of(pack: "Pack") -> tuple[Profile, ...]:
     return tuple(profiles)
 
 
-def _other_builds(here: Builds, pack: "Pack", profiles: tuple[Profile, ...]) -> Iterator[str]:
-    for what, ours, theirs in here.differences(pack.manifest.builds):
+def _other_software(here: Software, pack: "Pack", profiles: tuple[Profile, ...]) -> Iterator[str]:
+    for what, ours, theirs in here.differences(pack.manifest.software):
         yield f"it was built with {what} {theirs}, and this machine has {ours}"
     for profile in profiles:
-        for what, ours, theirs in here.differences(profile.builds):
+        for what, ours, theirs in here.differences(profile.software):
             yield f"{profile.name} has {what} {theirs}, and this machine {ours}: verify in the nodes' image"
 
 

@@ -11,14 +11,14 @@ from typing import Any
 from torchext.cli.display import show_progress
 from torchext.cli.result import Result
 from torchext.errors import UnsupportedError, UsageError
+from torchext.redaction import redact
 from torchext.runners import detect
-from torchext.runners.redaction import redact
-from torchext.runners.wheels.catalog import PACKAGES, find_package
-from torchext.runners.wheels.install import Installer, download, plan_source_build
-from torchext.runners.wheels.interpreter import probe_interpreter
-from torchext.runners.wheels.matching import built_for_torch
-from torchext.runners.wheels.resolve import filename_of, from_index, from_releases
 from torchext.targets import parse_archs
+from torchext.wheels.catalog import PACKAGES, find_package
+from torchext.wheels.install import Installer, download, plan_source_build
+from torchext.wheels.interpreter import probe_interpreter
+from torchext.wheels.matching import built_for_torch
+from torchext.wheels.resolve import filename_of, from_index, from_releases
 
 _SHOWN_CANDIDATES = 10
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torchext import settings
 from torchext.bundle import Bundle, Slice
-from torchext.compiler.identity import triton_version
-from torchext.compiler.toolchain import Toolchain, find_toolchain, survey
+from torchext.compiler.toolchain import Toolchain, find_clangs, find_toolchain
 from torchext.errors import BuildError, BundleError, UnsupportedError
+from torchext.targets.installed import triton_version
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,12 @@ class Codegen:
         return bundle.to_bytes()
 
 
+def fuse_here(bundle: Bundle) -> bytes:
+    """For work that compiles nothing: by this machine's bundler, if it has one and may use it."""
+    embedded = (settings.text(settings.CODEGEN) or "").lower() == "triton"
+    return Codegen("auto", None if embedded else find_toolchain()).fuse(bundle)
+
+
 def embedded_producer() -> str:
     return f"triton {triton_version()}"
 
@@ -45,7 +51,7 @@ def choose_codegen(name: str | None = None) -> Codegen:
     if toolchain is None and (name == "clang" or (name == "auto" and settings.text(settings.CLANG))):
         raise UnsupportedError(
             "no working clang was found",
-            evidence=[f"{candidate.clang}: {candidate.reason}" for candidate in survey()],
+            evidence=[f"{candidate.clang}: {candidate.reason}" for candidate in find_clangs()],
             hint=f"install clang and its bundler, name one in {settings.CLANG}, or use --codegen triton",
         )
     return Codegen(name, toolchain)

@@ -8,8 +8,8 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
 from torchext.compiler.options import backend_of
-from torchext.compiler.request import ASSUMPTIONS, Request
-from torchext.errors import UsageError, nearest
+from torchext.compiler.request import ASSUMPTIONS, KernelRequest
+from torchext.errors import UsageError, did_you_mean
 
 _ATTRIBUTES = {suffix[1:]: list(attribute) for attribute, suffix in ASSUMPTIONS.items()}
 
@@ -20,7 +20,7 @@ def request_for(
     constexprs: Mapping[str, Any],
     options: Mapping[str, Any],
     target: str,
-) -> Request:
+) -> KernelRequest:
     function = _jit_function(fn)
     names: list[str] = function.arg_names
     _check_names(constexprs, names, f"{function.__name__} has no argument")
@@ -41,7 +41,7 @@ def request_for(
     _check_names(options, [name for name in known if name != "arch"], "Triton has no option")
     source = _source_class(function)(function, types, constants, attributes)
     try:
-        return Request(source, target, {"debug": bool(function.debug), **options})
+        return KernelRequest(source, target, {"debug": bool(function.debug), **options})
     except (AssertionError, TypeError, ValueError) as error:
         raise UsageError(f"Triton refuses these options: {error}") from None
 
@@ -67,8 +67,7 @@ def _source_class(function: Any) -> Any:
 def _check_names(given: Iterable[str], known: list[str], complaint: str) -> None:
     for name in given:
         if name not in known:
-            guess = nearest(str(name), known)
-            raise UsageError(f"{complaint} {name!r}", hint=guess and f"did you mean {guess}?")
+            raise UsageError(f"{complaint} {name!r}", hint=did_you_mean(str(name), known))
 
 
 def _by_name(

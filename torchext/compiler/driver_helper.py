@@ -16,10 +16,10 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-from torchext.compiler.identity import python_build, triton_build, triton_root
-from torchext.compiler.toolchain import run_tool
 from torchext.errors import BuildError
+from torchext.processes import run_tool
 from torchext.store import Store
+from torchext.targets.installed import python_abi, triton_identity, triton_root
 
 HELPERS = "helpers"
 MODULE = "hip_utils"
@@ -51,7 +51,7 @@ def library_for(store: Store, name: str, source: str, *, record: bool) -> bytes 
 
 
 def _key(name: str, source: str) -> str:
-    return hashlib.sha256(f"{name} {triton_build()} {python_build()} {source}".encode()).hexdigest()
+    return hashlib.sha256(f"{name} {triton_identity()} {python_abi()} {source}".encode()).hexdigest()
 
 
 def _ensure(store: Store, name: str, source: str) -> bytes:
@@ -72,11 +72,8 @@ def _compile(source: str) -> bytes:
         output = Path(directory, f"{MODULE}.so")
         # -O3 is Triton's own level. The helper holds its launcher, so this is on the path of every launch.
         flags = ["-O3", "-shared", "-fPIC", "-s", "-w", "-DNDEBUG", *(f"-I{path}" for path in includes)]
-        run_tool(
-            [compiler, *flags, "-x", "c", "-", "-o", str(output)],
-            source.replace(_MARK, _BLANK, 1).encode(),
-            compiler,
-        )
+        command = [compiler, *flags, "-x", "c", "-", "-o", str(output)]
+        run_tool(command, source.replace(_MARK, _BLANK, 1).encode(), compiler, TMPDIR=directory)
         helper = output.read_bytes()
     if helper.count(_BLANK.encode()) != 1:
         raise BuildError("this Triton's helper does not take the path of libamdhip64 as torchext expects")

@@ -141,7 +141,7 @@ def _read_text(path: Path) -> str:
         data = path.read_bytes()
         if data.startswith(b"BC\xc0\xde"):
             raise UsageError(f"{path} is LLVM bitcode", hint=f"llvm-dis {path}")
-        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))  # not "utf-8-sig": PowerShell saves UTF-16
     except (OSError, UnicodeError) as error:
         raise UsageError(f"cannot read {path} as LLVM IR", evidence=[str(error)]) from None
     return "".join(f"{line.strip()}\n" for line in re.split(r"\r\n|\r|\n", text))

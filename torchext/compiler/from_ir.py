@@ -7,33 +7,34 @@ from contextlib import closing
 from dataclasses import replace
 
 from torchext.bundle import Bundle, Slice
-from torchext.compiler import build
+from torchext.compiler import ensuring
 from torchext.compiler.codegen import Codegen
 from torchext.compiler.foreign_ir import ForeignIr
-from torchext.compiler.identity import triton_build
 from torchext.compiler.llvm_ir import LlvmIr
+from torchext.compiler.pool import LocalPool
 from torchext.compiler.recipe import Identity
 from torchext.compiler.respell import FLUSH, with_wide_buffer_sizes
-from torchext.compiler.workers import LocalWorkers, usable_cores
 from torchext.errors import BuildError, TorchextError
+from torchext.processes import usable_cores
 from torchext.store import Store
+from torchext.targets.installed import triton_identity
 
 
 def build_from_ir(
     source: ForeignIr, targets: Sequence[str], store: Store, codegen: Codegen
-) -> tuple[str, build.KernelResult]:
+) -> tuple[str, ensuring.KernelResult]:
     """The kernel's key, and its slices."""
     retargeted = source.for_targets(tuple(targets))
     digest = hashlib.sha256(repr(source).encode()).hexdigest()
-    key = Identity(source.symbol, triton_build(), f"llvm:{digest}", {}, {}, {}).key
+    key = Identity(source.symbol, triton_identity(), f"llvm:{digest}", {}, {}, {}).key
     with store.cache.lock(f"build {key}"):
-        found = build.look_up(key, targets, store, codegen, {"allow_flush_denorm": FLUSH in source.text})
+        found = ensuring.look_up(key, targets, store, codegen, {"allow_flush_denorm": FLUSH in source.text})
         found = found or Bundle(source.symbol, source.signature, ())
         lacking = [each for each in retargeted if each.target not in found.targets]
         built = Bundle(source.symbol, source.signature, _compile_all(lacking, codegen))
         if lacking:
-            build.add_to_cache(key, built, store, codegen)
-    return key, build.KernelResult(found.merge(built), built.targets, found.targets)
+            ensuring.add_to_cache(key, built, store, codegen)
+    return key, ensuring.KernelResult(found.merge(built), built.targets)
 
 
 def _compile_all(sources: list[LlvmIr], codegen: Codegen) -> tuple[Slice, ...]:
@@ -45,13 +46,13 @@ def _compile_all(sources: list[LlvmIr], codegen: Codegen) -> tuple[Slice, ...]:
                 except BuildError:
                     if codegen.name == "clang":
                         raise
-            return workers.call(_compile, replace(source, text=with_wide_buffer_sizes(source.text)), codegen)
+            return pool.call(_compile, replace(source, text=with_wide_buffer_sizes(source.text)), codegen)
         except TorchextError as error:
-            raise build.build_error(
+            raise ensuring.build_error(
                 [(source.launch.symbol, source.target, _explained(error, source))]
             ) from None
 
-    with closing(LocalWorkers(usable_cores())) as workers, ThreadPoolExecutor(workers.count) as threads:
+    with closing(LocalPool(usable_cores())) as pool, ThreadPoolExecutor(pool.count) as threads:
         return tuple(threads.map(one, sources))
 
 

@@ -1,24 +1,17 @@
 """From a compile request to a recipe that holds for every target."""
 
 import base64
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from torchext.compiler.exclusive import quietly
 from torchext.compiler.options import resolve_options
 from torchext.compiler.recipe import Recipe
-from torchext.compiler.request import Request
+from torchext.compiler.request import KernelRequest
 from torchext.compiler.trace import diagnostics_as_errors, trace_front_end
 from torchext.targets import TARGETS
 
 
-def record(src: Any, target: str, options: Mapping[str, Any] | None) -> Recipe:
-    """The recipe for `triton.compile(src, target, options)`."""
-    return recipe_of(Request(src, target, options))
-
-
-def recipe_of(request: Request) -> Recipe:
+def recipe_of(request: KernelRequest) -> Recipe:
     """Runs the front end once for each group of targets that it cannot tell apart: usually once."""
     traces = {request.target: request.trace}
     distinct = [request.trace]

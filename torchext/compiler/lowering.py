@@ -15,15 +15,15 @@ from triton._C.libtriton import amd, ir, llvm
 from triton.backends.compiler import Language
 
 from torchext.bundle import Launch
-from torchext.compiler.identity import triton_build
 from torchext.compiler.llvm_ir import LlvmIr
-from torchext.compiler.memory_file import memory_file
 from torchext.compiler.options import backend_of, gpu_target, resolve_options
 from torchext.compiler.recipe import Recipe
 from torchext.compiler.respell import FLUSH
 from torchext.compiler.trace import new_context
 from torchext.compiler.variables import variables_set_to
 from torchext.errors import BuildError
+from torchext.files import memory_file
+from torchext.targets.installed import triton_identity
 
 _PROBE = """define amdgpu_kernel void @probe(ptr addrspace(1) %out, float %x) {} {{
   %y = call float @llvm.log.f32(float %x)
@@ -136,9 +136,9 @@ class _Pipeline:
 
 @contextmanager
 def _pipeline(recipe: Recipe, target: str) -> Iterator[_Pipeline]:
-    if recipe.identity.triton != triton_build():
+    if recipe.identity.triton != triton_identity():
         raise BuildError(
-            f"it was recorded with Triton {recipe.identity.triton}, and this is {triton_build()}"
+            f"it was recorded with Triton {recipe.identity.triton}, and this is {triton_identity()}"
         )
     with ExitStack() as stack:
         stack.enter_context(variables_set_to(recipe.identity.variables))

@@ -15,17 +15,15 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 
 from torchext.compiler.exclusive import quietly
-from torchext.compiler.identity import file_digest
-from torchext.targets import TARGETS
+from torchext.targets import target_like
+from torchext.targets.installed import file_digest
 
 LIBRARIES = "extern_libs"
 _parsed: dict[tuple[Any, ...], tuple[Any, Any]] = {}
 
 
 def gpu_target(target: str) -> Any:
-    # A node may have a processor that is not in TARGETS. From gfx10 on, Triton uses waves of 32.
-    wave_size = TARGETS[target].wave_size if target in TARGETS else 32 if len(target) > 6 else 64
-    return GPUTarget("hip", target, wave_size)
+    return GPUTarget("hip", target, target_like(target).wave_size)
 
 
 @functools.cache

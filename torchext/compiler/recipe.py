@@ -122,3 +122,13 @@ class Recipe:
             )
         except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
             raise PackError("a recipe cannot be read", evidence=[repr(error)]) from None
+
+
+@dataclass(frozen=True)
+class KernelConfigs:
+    """The configs of one kernel, among which a node picks. A virtual GPU sends these to its build."""
+
+    recipes: tuple[Recipe, ...]
+    fallback: tuple[Recipe, ...] = ()  # compiled only if none of the others fits the GPU
+    required: bool = True  # the model cannot run unless one of them does
+    built: bool = False  # by the worker, just now

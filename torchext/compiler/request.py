@@ -10,11 +10,11 @@ from triton import knobs
 from triton.compiler import ASTSource
 
 from torchext.compiler.fingerprint import Fingerprint, Opaque
-from torchext.compiler.identity import triton_build
 from torchext.compiler.options import backend_of, parse_options, user_libraries
 from torchext.compiler.recipe import Identity
 from torchext.compiler.variables import read_variables
 from torchext.errors import BuildError
+from torchext.targets.installed import triton_identity
 
 if TYPE_CHECKING:
     from torchext.compiler.trace import Trace
@@ -27,7 +27,7 @@ class Unservable(BuildError):
     """Only Triton's own pipeline can do what this compile asks for."""
 
 
-class Request:
+class KernelRequest:
     def __init__(self, src: Any, target: str, options: Mapping[str, Any] | None) -> None:
         if not isinstance(src, ASTSource):
             raise Unservable("it is compiled from an IR file, not from Python")
@@ -90,7 +90,7 @@ class Request:
             source = f"output:{hashlib.sha256(outcome.encode()).hexdigest()}"
             specialisation = dict(self.signature)
         name = self._symbol()
-        return Identity(name, triton_build(), source, specialisation, self._variables, self._portable)
+        return Identity(name, triton_identity(), source, specialisation, self._variables, self._portable)
 
     def _symbol(self) -> str:
         function = self.src.fn

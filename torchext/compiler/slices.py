@@ -5,13 +5,13 @@ from dataclasses import replace
 from torchext.bundle import Slice, check_code_object
 from torchext.compiler import lowering
 from torchext.compiler.codegen import Codegen, embedded_producer
-from torchext.compiler.identity import triton_version
 from torchext.compiler.llvm_ir import LlvmIr
 from torchext.compiler.pressure import Pressure
 from torchext.compiler.recipe import Recipe
 from torchext.compiler.respell import FLUSH, has_async_copies, respell, with_inlining, with_plain_copies
 from torchext.compiler.toolchain import Toolchain
 from torchext.errors import BuildError
+from torchext.targets.installed import triton_version
 
 
 def build_slice(recipe: Recipe, target: str, codegen: Codegen) -> Slice:

@@ -6,7 +6,6 @@ import importlib.util
 import os
 import re
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,15 +15,12 @@ from torchext import settings
 from torchext.bundle import Bundle, Launch, Slice
 from torchext.compiler.respell import TRIPLE
 from torchext.errors import BuildError, TorchextError
-from torchext.processes import describe_exit
+from torchext.processes import run_tool
 
 _SECONDS_TO_PROBE = 60
-_SECONDS_TO_COMPILE = 1800
 _PROBE = (
     f'target triple = "{TRIPLE}"\ndefine amdgpu_kernel void @probe(ptr addrspace(1) %p) {{\n  ret void\n}}\n'
 )
-# clang would take flags from these, and the same inputs would no longer give the same code.
-_HIDDEN_VARIABLES = ("CCC_OVERRIDE_OPTIONS", "OFFLOAD_BUNDLER_COMPRESS")
 
 
 @dataclass(frozen=True)
@@ -92,32 +88,11 @@ class Candidate:
     reason: str = ""  # why it was rejected
 
 
-def run_tool(command: Sequence[str], stdin: bytes, label: str, seconds: float = _SECONDS_TO_COMPILE) -> bytes:
-    environ = {name: value for name, value in os.environ.items() if name not in _HIDDEN_VARIABLES}
-    environ["LLVM_DISABLE_SYMBOLIZATION"] = "1"  # a crash would spend seconds on its stack trace
-    try:
-        done = subprocess.run(
-            command, input=stdin, capture_output=True, timeout=seconds, env=environ, check=False
-        )
-    except subprocess.TimeoutExpired:
-        raise BuildError(f"{label} did not finish in {seconds:.0f} s") from None
-    except OSError as error:
-        raise BuildError(f"{label} cannot be started: {error.strerror}") from None
-    if done.returncode:
-        message = re.split(r"PLEASE submit|Stack dump", done.stderr.decode(errors="replace"))[0]
-        raise BuildError(f"{label} {describe_exit(done.returncode)}", evidence=excerpt(message))
-    return done.stdout
-
-
-def excerpt(output: str, lines: int = 6) -> list[str]:
-    return [*dict.fromkeys(line[:240] for line in output.splitlines() if line.strip(" ^~|"))][:lines]
-
-
 def find_toolchain() -> Toolchain | None:
-    return next((found.toolchain for found in survey() if found.toolchain), None)
+    return next((found.toolchain for found in find_clangs() if found.toolchain), None)
 
 
-def survey() -> Iterator[Candidate]:
+def find_clangs() -> Iterator[Candidate]:
     """Each clang on this machine, best first, probed as its turn comes."""
     return map(_probe, _clangs())
 

@@ -18,8 +18,8 @@ from triton.compiler.compiler import filter_traceback
 from triton.runtime import driver
 
 from torchext.compiler.exclusive import exclusively
-from torchext.compiler.memory_file import memory_file
 from torchext.compiler.options import backend_of, gpu_target
+from torchext.files import memory_file
 from torchext.patching import Patches
 
 # A question takes a target and its options. Each is kept with the answer that the traced target gave.

@@ -1,1 +1,1 @@
-"""The backend, the virtual GPU and the graph cache: all that touches torch's private names."""
+"""The backend, and one patch of torch a file."""

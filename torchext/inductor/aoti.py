@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any
 from torchext import needs
 from torchext.errors import BuildError
 from torchext.inductor.fleet import fleet
-from torchext.inductor.internals import is_available, private
+from torchext.needs import private
 from torchext.patching import Patches
-from torchext.runtime import hook
+from torchext.serving import hook
 from torchext.targets import TARGETS, targets_of
 
 if TYPE_CHECKING:
     from torchext.bundle import Launch
 
 
-def attach(patches: Patches) -> None:
+def patch(patches: Patches) -> None:
     kernels: dict[str, Any] = {}
 
     def bundling(original: Any) -> Any:
@@ -38,7 +38,7 @@ def attach(patches: Patches) -> None:
         def save_gpu_kernel(tuner: Any, stream: Any, launcher: Any, *args: Any, **kwargs: Any) -> None:
             original(tuner, stream, launcher, *args, **kwargs)
             wanted = private("_inductor.config").aot_inductor.emit_multi_arch_kernel
-            if not (wanted and hasattr(launcher.bin, "recipe") and is_available(needs.AOTI_BUNDLES)):
+            if not (wanted and hasattr(launcher.bin, "recipe") and needs.AOTI_BUNDLES.is_available()):
                 return
             if not kernels:
                 name = "compile_multiarch_bundle_from_llvm_ir"
@@ -58,13 +58,13 @@ def attach(patches: Patches) -> None:
 
 def multiarch_bundle(kernel: Any, targets: Sequence[str]) -> bytes:
     """The bundle of a kernel that the hook served, if the wrapper written for it can launch every slice."""
-    from torchext.compiler.build import ensure
     from torchext.compiler.codegen import choose_codegen
+    from torchext.compiler.ensuring import ensure
 
     server, recipe, own = hook.active(), kernel.recipe(), kernel.metadata.target.arch
     assert server is not None
     wanted = list(dict.fromkeys([own, *targets]))
-    result = ensure(recipe, wanted, server.store, choose_codegen(None))
+    result = ensure(recipe, wanted, server.store, codegen := choose_codegen())
     result.raise_failures()
     launches = {piece.target: piece.launch for piece in result.bundle.slices}
     problems = []
@@ -79,7 +79,7 @@ def multiarch_bundle(kernel: Any, targets: Sequence[str]) -> bytes:
             evidence=problems,
             hint="leave those targets out of TORCHEXT_ARCHS, and export a package on each of them",
         )
-    return result.bundle.to_bytes()
+    return codegen.fuse(result.bundle)
 
 
 def _misfits(needed: "Launch", given: "Launch", target: str) -> Iterator[str]:

@@ -1,28 +1,33 @@
-"""`torch.compile(model, backend="multiarch")`."""
+"""The Dynamo backend of nodes, builds and the gate."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from torchext.inductor.attach import attach
+import torch
+
+from torchext import needs
+from torchext.graphs.inspection import gpu_indices
+from torchext.inductor.compilation import Compilation, GraphLog
+from torchext.inductor.enabling import enable
 from torchext.inductor.fleet import fleet, is_rocm_node, other_gpus
-from torchext.inductor.forecast.spool import Forecast
-from torchext.inductor.graphs import GraphCache, compile_graph, survey
-from torchext.inductor.graphs.compile import stock_inductor
-from torchext.runtime import hook
-from torchext.targets import Archs
+from torchext.inductor.role import Role
+from torchext.serving import hook
+from torchext.targets import Profile
+
+# Takes a graph, its inputs, mode and options, and some profiles, before Inductor may change the graph. The
+# function that it returns queues the build, once Inductor has succeeded: Dynamo may yet discard a graph.
+Forecast = Callable[..., Callable[[], None]]
 
 
-def split_options(options: Mapping[str, Any] | None) -> tuple[Archs | None, dict[str, Any]]:
-    """The fleet that `options` names, and the options that are Inductor's."""
-    rest = dict(options or {})
-    return rest.pop("archs", None), rest
+@dataclass(eq=False)
+class Backend:
+    role: Role
+    forecast: Forecast | None = None  # for the GPUs of the fleet that are not here
+    log: GraphLog = field(default_factory=GraphLog)
+    _used: list[Any] = field(default_factory=list)
 
-
-class _Backend:
     __name__ = "multiarch"
-
-    def __init__(self) -> None:
-        self._used: list[Any] = []
 
     def __call__(
         self,
@@ -33,25 +38,33 @@ class _Backend:
         options: Mapping[str, Any] | None = None,
         name: str | None = None,
     ) -> Any:
-        archs, options = split_options(options)
-        inductor = stock_inductor(mode, options, name)
+        options = dict(options or {})
+        archs = options.pop("archs", None)
+        inductor = _stock_inductor(mode, options, name)
         if inductor not in self._used:
             self._used.append(inductor)
-        server = _server() if is_rocm_node() else None
-        if server is None:
-            forecast = Forecast(gm, example_inputs, mode, options, fleet(archs))
-            forecast.capture()
-            compiled = inductor(gm, example_inputs)
-        else:
-            # This node builds for its own GPUs, and a graph on its CPU stays there on every node.
+        if is_rocm_node() and hook.active() is None:
+            enable()
+        server = hook.active() if is_rocm_node() else None  # also None where `enable` has warned
+        others: Sequence[Profile] = ()
+        if self.forecast and server is None:
+            others = fleet(archs)
+        elif self.forecast and gpu_indices(gm, example_inputs):  # a CPU graph stays one on every node
             others = other_gpus(archs)
-            on_gpu = survey.gpu_indices(gm, example_inputs)
-            forecast = Forecast(gm, example_inputs, mode, options, others if on_gpu else ())
-            cache = GraphCache(server.store, strict=server.strict)
-            compiled = compile_graph(
-                gm, example_inputs, cache, mode=mode, options=options, name=name, on_miss=forecast.capture
-            )
-        forecast.submit()
+        submissions = []
+
+        def on_miss() -> None:
+            if self.forecast and others:
+                submissions.append(self.forecast(gm, example_inputs, mode, options, others))
+
+        if server and needs.GRAPHS.is_available(server.strict or not self.role.value.forgives):
+            compilation = Compilation(gm, example_inputs, server, self.role, self.log, on_miss)
+            compiled = compilation.run(inductor, name)
+        else:
+            on_miss()
+            compiled = inductor(gm, example_inputs)
+        for submit in submissions:
+            submit()
         return compiled
 
     def reset(self) -> None:
@@ -61,13 +74,19 @@ class _Backend:
         self._used.clear()
 
 
-def _server() -> Any:
-    """The hook's server. None where this Triton cannot be hooked, which `enable` has warned of."""
-    if hook.active() is None:
-        hook.enable()
-        if hook.active() is not None:
-            attach()
-    return hook.active()
+def _stock_inductor(mode: str | None, options: dict[str, Any], name: str | None) -> Any:
+    """The backend that `torch.compile` makes of these arguments by default."""
+    if not needs.DEFAULT_BACKEND.is_available():
+        return _PlainInductor({**torch._inductor.list_mode_options(mode or "default"), **options})
+    return torch._TorchCompileInductorWrapper(mode, dict(options), None, *([name] if name else []))
 
 
-multiarch = _Backend()
+@dataclass
+class _PlainInductor:
+    config: dict[str, Any]
+
+    def __call__(self, gm: Any, example_inputs: Sequence[Any]) -> Any:
+        return torch._inductor.compile(gm, example_inputs, self.config)
+
+    def reset(self) -> None:
+        pass

@@ -3,12 +3,10 @@
 import os
 import sys
 from collections.abc import Sequence
-from importlib.util import find_spec
-from pathlib import Path
 
 from torchext import needs
-from torchext.inductor.internals import is_available
 from torchext.targets import TARGETS, Archs, Profile, choose_fleet, profile_of_device
+from torchext.targets.installed import is_rocm_torch
 
 _PROPERTIES = {
     "lds": "shared_memory_per_block",
@@ -51,6 +49,14 @@ def local_profiles() -> tuple[Profile, ...]:
     return tuple(profile for profile in profiles if profile.target in TARGETS)
 
 
+def profiles_of_devices(indices: Sequence[int]) -> list[Profile]:
+    """Those of the GPUs that a graph uses. One that uses none is filed under the current GPU."""
+    import torch
+
+    profiles = [device_profile(index) for index in indices or [torch.cuda.current_device()]]
+    return profiles if len(set(profiles)) > 1 else profiles[:1]
+
+
 def device_profile(index: int) -> Profile:
     import torch
 
@@ -66,20 +72,11 @@ def _configured() -> list[str]:
 
 
 def _compiled_in() -> list[str]:
-    if not _may_be_rocm_build():
+    if not is_rocm_torch():
         return []
     import torch
 
     # torch.cuda.get_arch_list() reads the same string, but answers nothing on a machine without a GPU.
-    flags = torch._C._cuda_getArchFlags() if torch.version.hip and is_available(needs.TORCH_TARGETS) else None
+    flags = torch._C._cuda_getArchFlags() if needs.TORCH_TARGETS.is_available() else None
     names = (name.partition(":")[0] for name in (flags or "").split())
     return [name for name in names if name in TARGETS and TARGETS[name].instinct]
-
-
-def _may_be_rocm_build() -> bool:
-    if "torch" in sys.modules:
-        return True
-    spec = find_spec("torch")
-    return bool(
-        spec and spec.origin and Path(spec.origin).with_name("lib").joinpath("libtorch_hip.so").exists()
-    )

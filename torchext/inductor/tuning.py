@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torchext.compiler.identity import local_builds
-from torchext.inductor.device_index import without_index
-from torchext.inductor.internals import private
+from torchext.graphs.device_index import without_index
+from torchext.needs import private
 from torchext.patching import Patches
-from torchext.runtime import hook
+from torchext.serving import hook
+from torchext.targets.installed import local_software
 
 _DEVICE = re.compile(r"DeviceProperties\(type='hip', index=(\d+|None),[^)]*\bcc='(gfx[0-9a-f]+)'")
 _REGISTERS = re.compile(r"(DeviceProperties\([^)]*\bregs_per_multiprocessor=)\d+")
@@ -38,7 +38,7 @@ class Winner:
             return None
         neutral = source if device[1] == "None" else without_index(source, int(device[1]))
         texts = dict.fromkeys([_REGISTERS.sub(r"\g<1>65536", neutral), neutral])
-        parts = (json.dumps([text, candidates, tag, local_builds().torch]) for text in texts)
+        parts = (json.dumps([text, candidates, tag, local_software().torch]) for text in texts)
         return cls(f"tuning/{device[2]}", tuple(hashlib.sha256(each.encode()).hexdigest() for each in parts))
 
     def get(self, _file: str) -> dict[str, Any] | None:
@@ -55,7 +55,7 @@ class Winner:
             server.store.cache.put(self.kind, self.keys[0], json.dumps(config, sort_keys=True).encode())
 
 
-def attach(patches: Patches) -> None:
+def patch(patches: Patches) -> None:
     compiler_config = private("compiler.config")
 
     def through_the_store(original: Any) -> Any:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from torchext import settings
-from torchext.runners.redaction import redact, redact_command
+from torchext.redaction import redact_command, redact_variable
 from torchext.runners.system import System, describe
-from torchext.store.sources import Source
+from torchext.store.address import PackAddress
 
 Found = TypeVar("Found")
 Content = str | Path | Mapping[str, str | Path]  # text, something to copy, or a directory of those by name
@@ -26,7 +26,9 @@ class Request:
 
     @property
     def local_packs(self) -> list[Path]:
-        return [Path(source.location) for source in map(Source.parse, self.packs) if not source.is_remote]
+        return [
+            Path(source.location) for source in map(PackAddress.parse, self.packs) if not source.is_remote
+        ]
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,9 @@ class Variable:
     value: str | None  # None: left unset
     reason: str
     advised: str | None  # differs from `value` where the user's setting won
+
+    def shown(self, value: str | None) -> str | None:
+        return value and redact_variable(self.name, value)
 
 
 @dataclass(frozen=True)
@@ -102,7 +107,7 @@ class Plan:
             "gpus": [{"name": gpu.name, "target": gpu.target} for gpu in self.system.gpus],
             "command": redact_command(self.command),
             "variables": [
-                {key: value and redact(value) for key, value in asdict(item).items()}
+                asdict(item) | {key: item.shown(getattr(item, key)) for key in ("value", "advised")}
                 for item in self.variables.values()
             ],
             "files": [
@@ -137,7 +142,7 @@ def _variable_lines(item: Variable) -> list[str]:
     if item.value is None:
         return [f"{item.name} is left unset", f"  {item.reason}"]
     yours = f"yours, in place of {item.advised or 'unset'}: " if item.value != item.advised else ""
-    return [f"{item.name}={shlex.quote(redact(item.value))}", f"  {yours}{item.reason}"]
+    return [f"{item.name}={shlex.quote(item.shown(item.value) or '')}", f"  {yours}{item.reason}"]
 
 
 def _file_lines(file: File) -> list[str]:

@@ -3,21 +3,19 @@
 import contextlib
 import os
 import shutil
-import sys
-import tempfile
 import time
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 from torchext.errors import TorchextError, UnsupportedError, UsageError
-from torchext.runners.child import Log, run_child
+from torchext.job import journal
+from torchext.job.stats import Stats
+from torchext.processes import Scratch
+from torchext.processes.foreground import Log, run_in_foreground
 from torchext.runners.model import Content, Plan
-
-if TYPE_CHECKING:
-    from torchext.runtime.stats import Stats
 
 _LOG_SECONDS = 14 * 24 * 3600  # how long a log that nobody named is kept after its last line
 
@@ -25,7 +23,7 @@ _LOG_SECONDS = 14 * 24 * 3600  # how long a log that nobody named is kept after 
 @dataclass(frozen=True)
 class Outcome:
     exit_code: int  # 128 plus the signal's number, if one ended the command
-    stats: "Stats"
+    stats: Stats
     log: Path | None
     checkpoints: Path | None
 
@@ -36,8 +34,6 @@ def run(plan: Plan, *, log: str | os.PathLike[str] | bool = True, stdout: int = 
     `log` is a file to append to, True for the plan's own or a new one, or False for none.
     `stdout` is the descriptor on which the command's standard output is shown.
     """
-    from torchext.runtime.journal import Journal
-
     if plan.lacking:
         raise UnsupportedError(
             f"this machine lacks {plan.lacking[0].what}",
@@ -54,18 +50,19 @@ def run(plan: Plan, *, log: str | os.PathLike[str] | bool = True, stdout: int = 
         if writer:
             writer.write(_encode(f"{plan}\n\n"))
         journal_directory(directory).mkdir()
-        journal = Journal(journal_directory(directory))
-        environ = {**plan.system.environ, **plan.environ, **journal.environ}
-        sys.stdout.flush()
+        environ = {**plan.system.environ, **plan.environ, journal.VARIABLE: str(journal_directory(directory))}
+        print(end="", flush=True)
         try:
-            exit_code = run_child(plan.command, environ, writer, stdout=stdout, group=plan.signal_group)
+            exit_code = run_in_foreground(
+                plan.command, environ, writer, stdout=stdout, group=plan.signal_group
+            )
         except OSError as error:
             raise UnsupportedError(
                 f"{plan.command[0]} cannot be started",
                 evidence=[error.strerror or str(error)],
                 hint="a script needs a #! line that names an installed interpreter",
             ) from None
-        stats = journal.stats()
+        stats = Stats.of(journal.events(journal_directory(directory)))
         if writer:
             writer.write(_encode(f"torchext: {stats.summary()}\n"))
         return Outcome(exit_code, stats, Path(file.name) if file else None, plan.checkpoints)
@@ -81,8 +78,7 @@ def _create_run(plan: Plan, stack: contextlib.ExitStack) -> Path:
         if directory := plan.directory:
             directory.mkdir(parents=True)
         else:
-            scratch = tempfile.TemporaryDirectory(prefix="torchext-run-", ignore_cleanup_errors=True)
-            directory = Path(stack.enter_context(scratch))
+            directory = stack.enter_context(contextlib.closing(Scratch())).path
         for file in plan.files:
             _create(file.path, file.content)
     except FileExistsError as error:

@@ -7,7 +7,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from torchext import settings
-from torchext.errors import UnsupportedError, UsageError, nearest
+from torchext.errors import UnsupportedError, UsageError, did_you_mean
 from torchext.runners.model import Plan, Request, Runner
 from torchext.runners.system import System, describe, detect
 
@@ -29,12 +29,11 @@ def load_runner(name: str) -> Runner[Any]:
     if name not in known:
         known = {point.name: point for point in entry_points(group=_GROUP)} | known
     if name not in known:
-        guess = nearest(name.lower(), known)
+        plain = f"a plain command goes after --, as in: torchext run -- {name} ..."
         raise UsageError(
             f"unknown runner {name!r}",
             evidence=[f"runners: {', '.join(sorted(known))}"],
-            hint=(f"did you mean {guess}? " if guess else "")
-            + f"a plain command goes after --, as in: torchext run -- {name} ...",
+            hint=" ".join(filter(None, [did_you_mean(name.lower(), known), plain])),
         )
     try:
         runner = known[name].load()()

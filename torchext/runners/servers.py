@@ -12,8 +12,9 @@ from torchext.errors import UsageError
 from torchext.runners.model import Plan, Request, Runner, Variable
 from torchext.runners.rccl import advise_channels
 from torchext.runners.registry import Packs, choose_packs
-from torchext.runners.system import System, describe, detect, find_package, find_program
+from torchext.runners.system import System, describe, detect, find_program
 from torchext.targets import Profile
+from torchext.targets.installed import package_root
 
 _AITER_TARGETS = ("gfx942", "gfx950")
 _PLUGIN = "torchext"  # our name in both servers' entry-point groups
@@ -26,7 +27,7 @@ class Installation:
     aiter: bool
 
 
-class _Server(Runner[Installation]):
+class _InferenceRunner(Runner[Installation]):
     name: ClassVar[str]
     example: ClassVar[str]
     aiter_switch: ClassVar[str]
@@ -35,7 +36,7 @@ class _Server(Runner[Installation]):
 
     def detect(self, request: Request, system: System) -> Installation:
         return Installation(
-            find_program(self.name, system), bool(find_package(self.name)), bool(find_package("aiter"))
+            find_program(self.name, system), bool(package_root(self.name)), bool(package_root("aiter"))
         )
 
     def plan(self, request: Request, system: System, found: Installation) -> Plan:
@@ -91,7 +92,7 @@ class _Server(Runner[Installation]):
         plan.advise("AITER_ENABLE_VSKIP", "0", "users report crashes in AITER's MoE kernels that 0 cures")
 
 
-class Vllm(_Server):
+class Vllm(_InferenceRunner):
     """Run vLLM on top of packs, with AITER and RCCL set for the GPU."""
 
     name = "vllm"
@@ -113,7 +114,7 @@ class Vllm(_Server):
         return plan
 
 
-class Sglang(_Server):
+class Sglang(_InferenceRunner):
     """Run SGLang on top of packs, with AITER and RCCL set for the GPU."""
 
     name = "sglang"
@@ -167,7 +168,7 @@ def _configure(name: str, packs: Packs, strict: bool) -> tuple[Plan, Installatio
 def _has_rocm(system: System) -> bool:
     homes = [
         Path(system.setting("ROCM_PATH") or "/opt/rocm"),
-        *map(find_package, ("torch", "_rocm_sdk_core")),
+        *map(package_root, ("torch", "_rocm_sdk_core")),
     ]
     return any(home and any(home.glob("lib/libamdhip64.so*")) for home in homes)
 

@@ -1,13 +1,11 @@
 """What every runner needs to know about the machine."""
 
-import importlib.util
 import os
 import shutil
 import sysconfig
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from torchext.errors import UsageError
 from torchext.runners.topology import visible_gpus
@@ -68,17 +66,6 @@ def find_program(name: str, system: System) -> str | None:
     path = os.pathsep.join([system.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
     found = shutil.which(name, path=path)
     return os.path.abspath(found) if found else None
-
-
-def find_package(name: str) -> Path | None:
-    """The directory or file of a top-level module, which is not imported."""
-    try:
-        spec = importlib.util.find_spec(name)
-    except ValueError:  # in sys.modules without a spec
-        return None
-    if spec is None or spec.origin is None:  # a bare directory of that name is no installation
-        return None
-    return Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
 
 
 def _count_like(profile: Profile, gpus: tuple[Profile, ...]) -> int:

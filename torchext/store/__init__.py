@@ -3,7 +3,6 @@
 from torchext.store.cache import Cache
 from torchext.store.manifest import Manifest
 from torchext.store.pack import Pack
-from torchext.store.sources import redact
 from torchext.store.tiers import Store, open_pack, open_tier
 from torchext.store.writing import check_output, write_pack
 
@@ -15,6 +14,5 @@ __all__ = [
     "check_output",
     "open_pack",
     "open_tier",
-    "redact",
     "write_pack",
 ]

@@ -11,7 +11,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchext.store.files import read_at
+from torchext.files import read_at
 
 STORED = 0
 DEFLATED = 8

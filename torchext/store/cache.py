@@ -13,7 +13,8 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from torchext.store import entry, files, locks, pruning
+from torchext import files
+from torchext.store import entry, locks, pruning
 from torchext.store.directory import LOCKS, USE_RESOLUTION, Directory
 
 _log = logging.getLogger("torchext")
@@ -37,7 +38,8 @@ class Cache:
     def __init__(self, path: str | os.PathLike[str], read_only: bool = False) -> None:
         self.path = Path(os.path.expanduser(path)).absolute()
         self.read_only = read_only
-        self.faults = entry.Faults()
+        self.damaged: set[tuple[str, str]] = set()  # entries that were present and could not be served
+        self.failed_writes = 0
         self.main = Directory(self.path)
         name = hashlib.sha256(os.fsencode(self.path)).hexdigest()[:16]
         temporary = os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
@@ -46,11 +48,6 @@ class Cache:
 
     def __repr__(self) -> str:
         return f"Cache({str(self.path)!r}, read_only={self.read_only})"
-
-    def file(self, kind: str, key: str) -> Path:
-        """Where the entry is, or would be, under `path`."""
-        entry.check_name(kind, key)
-        return Path(self.main.file(kind, key))
 
     def get(self, kind: str, key: str) -> bytes | None:
         return next(self.find(kind, key), None)
@@ -61,7 +58,7 @@ class Cache:
             try:
                 data = directory.read(kind, key, use=not self.read_only)
             except OSError:
-                self.faults.note_damage(kind, key)
+                self.damaged.add((kind, key))
             else:
                 if data is not None:
                     yield data
@@ -111,8 +108,8 @@ class Cache:
     @contextlib.contextmanager
     def try_lock(self, name: str) -> Iterator[bool]:
         """False if another process is at this work. Where locks do not work, True."""
-        with self._hold(name, self.patience, wait=False) as outcome:
-            yield outcome is not locks.Outcome.BUSY
+        with self._hold(name, self.patience, wait=False) as state:
+            yield state is not locks.LockState.BUSY
 
     def directories(self) -> tuple[Directory, ...]:
         """Where entries may be. The overflow comes first: what it holds was written later."""
@@ -131,7 +128,7 @@ class Cache:
             yield self._overflow
 
     def note_written(self, directory: Directory, size: int) -> None:
-        """Keep the directory near its size limit. A prune that takes long goes on behind the job."""
+        """Keep the directory near its size limit. A prune that takes long goes on in the background."""
         limit = pruning.limit(self.main)
 
         def prune() -> None:
@@ -161,14 +158,14 @@ class Cache:
             try:
                 size = directory.write(kind, key, produce)
             except OSError as error:
-                if not self.faults.failed_writes:
+                if not self.failed_writes:
                     _log.warning(
                         "torchext: cannot write to the cache at %s (%s); trying %s instead",
                         self.path,
                         error.strerror or error,
                         self._overflow_path,
                     )
-                self.faults.note("write")
+                self.failed_writes += 1
                 continue
             if directory is self.main and self._overflow_is_ours():
                 files.discard(self._overflow.file(kind, key))
@@ -176,18 +173,18 @@ class Cache:
             return
 
     @contextlib.contextmanager
-    def _hold(self, name: str, patience: locks.Patience, *, wait: bool) -> Iterator[locks.Outcome]:
+    def _hold(self, name: str, patience: locks.Patience, *, wait: bool) -> Iterator[locks.LockState]:
         filename = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest() + ".lock"
         for directory in self.destinations():
             try:
                 path = directory.make(directory.root / LOCKS) / filename
             except OSError:
                 continue
-            with locks.hold(path, patience, wait=wait) as outcome:
-                if outcome is not locks.Outcome.BROKEN:
-                    if wait and outcome is locks.Outcome.BUSY:
-                        self.faults.note("lock")
-                    yield outcome
+            with locks.hold(path, patience, wait=wait) as state:
+                if state is not locks.LockState.BROKEN:
+                    if wait and state is locks.LockState.BUSY:
+                        _log.info("torchext: no longer waiting for %s", path)
+                    yield state
                     return
-        self.faults.note("lock")
-        yield locks.Outcome.BROKEN
+        _log.info("torchext: locks do not work in %s", self.path)
+        yield locks.LockState.BROKEN

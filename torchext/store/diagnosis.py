@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 
+from torchext import files
 from torchext.errors import PackError
-from torchext.store import archive, entry, files, layout
+from torchext.store import archive, entry, layout
 from torchext.store.manifest import FORMAT
 
 _LONGEST_TAIL = 22 + 0xFFFF  # an end record with the longest comment

@@ -15,7 +15,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from torchext.store import entry, files
+from torchext import files
+from torchext.store import entry
 
 VERSION = "v1"
 LOCKS = "locks"
@@ -47,7 +48,10 @@ class Directory:
         self._root = str(self.root)  # pathlib would cost more than the rest of a hit
         self._private = private
 
-    def file(self, kind: str, key: str) -> str:
+    def file(self, kind: str, key: str) -> Path:
+        return Path(self._name(kind, key))
+
+    def _name(self, kind: str, key: str) -> str:
         return f"{self._root}/{kind}/{key[:2]}/{key}{entry.suffix(kind)}"
 
     def make(self, directory: Path) -> Path:
@@ -92,7 +96,7 @@ class Directory:
                 os.close(os.open(directory, os.O_RDONLY | os.O_DIRECTORY))
 
     def _read_once(self, kind: str, key: str, use: bool) -> bytes:
-        fd, status = files.open_for_reading(self.file(kind, key))
+        fd, status = files.open_for_reading(self._name(kind, key))
         try:
             size = status.st_size - _TRAILER_BYTES
             if not 0 <= size <= entry.MAX_ENTRY_BYTES:
@@ -113,7 +117,7 @@ class Directory:
         Of two that overlap, the earlier one has either finished or lost its file. So a `produce`
         that reads the entry loses no change, even where locks do not work. Returns the size.
         """
-        path = Path(self.file(kind, key))
+        path = self.file(kind, key)
         attempt = 0
         while True:
             attempt += 1

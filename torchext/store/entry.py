@@ -50,37 +50,3 @@ def checksum(kind: str, key: str, data: bytes) -> bytes:
     digest = hashlib.sha256(f"{kind}\0{key}\0".encode())
     digest.update(data)
     return digest.digest()
-
-
-class Faults:
-    """What went wrong in one tier, as this process saw it.
-
-    Only atomic set and list operations are used: a mutex could be inherited locked through fork.
-    """
-
-    def __init__(self) -> None:
-        self._seen: list[str] = []
-        self._damaged: set[tuple[str, str]] = set()
-
-    def note(self, fault: str) -> None:
-        self._seen.append(fault)
-
-    def note_damage(self, kind: str, key: str) -> None:
-        self._damaged.add((kind, key))
-
-    def was_damaged(self, kind: str, key: str) -> bool:
-        return (kind, key) in self._damaged
-
-    @property
-    def damaged(self) -> int:
-        """Entries that were present and could not be served."""
-        return len(self._damaged)
-
-    @property
-    def failed_writes(self) -> int:
-        return self._seen.count("write")
-
-    @property
-    def failed_locks(self) -> int:
-        """Locks that did not work, stalled or were not won in time."""
-        return self._seen.count("lock")

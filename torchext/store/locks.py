@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchext.store.files import discard
+from torchext.files import discard
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -37,32 +37,32 @@ class Patience:
     total: float = 300.0  # for any holder
 
 
-class Outcome(enum.Enum):
+class LockState(enum.Enum):
     HELD = "held"
     BUSY = "busy"
     BROKEN = "broken"  # locks do not work here
 
 
 @contextlib.contextmanager
-def hold(path: Path, patience: Patience, *, wait: bool = True) -> Iterator[Outcome]:
+def hold(path: Path, patience: Patience, *, wait: bool = True) -> Iterator[LockState]:
     """Enter with the lock at `path` if it can be had, and without it otherwise."""
     import filelock  # slow to import, and a hit never gets here
 
     try:
         lock = filelock.FileLock(path, thread_local=False)
         won = _acquire(lock, path, patience) if wait else _acquire_now(lock, path, patience)
-        outcome = Outcome.HELD if won else Outcome.BUSY
+        state = LockState.HELD if won else LockState.BUSY
     except Exception:  # each release of filelock has its own errors and warnings for a lack of flock
-        outcome = Outcome.BROKEN
-    if outcome is not Outcome.HELD:
-        yield outcome
+        state = LockState.BROKEN
+    if state is not LockState.HELD:
+        yield state
         return
 
     owner = os.getpid()
     released = threading.Event()
     try:
         _start_heartbeat(path, patience.silent / 10, released)
-        yield outcome
+        yield state
     finally:
         if os.getpid() != owner:
             _inherited.append(lock)  # the parent's lock, which filelock 3 would release when collected

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from torchext.errors import PackError
 from torchext.store import entry
-from torchext.targets import Builds, Profile, without_registers
+from torchext.targets import Profile, Software, without_registers
 
 FORMAT = 1
 MAX_MANIFEST_BYTES = 4 << 20
@@ -21,7 +21,7 @@ _T = TypeVar("_T")
 
 
 @dataclass(frozen=True, order=True)
-class Request:
+class RequestedProfile:
     """A profile that a build was asked for."""
 
     name: str
@@ -30,7 +30,7 @@ class Request:
     shards: tuple[tuple[int, int], ...] = ()  # each (I, N) that is here, of a build that is not whole yet
 
     @classmethod
-    def of(cls, profile: Profile, shard: tuple[int, int] | None = None) -> Request:
+    def of(cls, profile: Profile, shard: tuple[int, int] | None = None) -> RequestedProfile:
         return cls(profile.name, profile.target, profile.identity, _unfinished([shard] if shard else []))
 
 
@@ -38,24 +38,24 @@ class Request:
 class Origin:
     """What a build says about its pack. The rest of a manifest is counted from the entries."""
 
-    builds: Builds
-    requests: tuple[Request, ...] = ()
+    software: Software
+    requests: tuple[RequestedProfile, ...] = ()
     lacking: frozenset[tuple[str, str]] = frozenset()  # (key, target) that was wanted and left out
 
     def joined(self, other: Origin, ours: str, theirs: str) -> Origin:
-        if differences := self.builds.differences(other.builds):
+        if differences := self.software.differences(other.software):
             raise PackError(
                 f"{ours} and {theirs} are for different builds, and one pack serves one",
                 evidence=[f"{what}: {one} and {another}" for what, one, another in differences],
                 hint="keep a pack for each, and name both in TORCHEXT_PACKS; or remove the older pack",
             )
-        known = {name: value for name, value in other.builds.to_json().items() if value}
+        known = {name: value for name, value in other.software.to_json().items() if value}
         requests = distinct([*self.requests, *other.requests])
-        return Origin(replace(self.builds, **known), requests, self.lacking | other.lacking)
+        return Origin(replace(self.software, **known), requests, self.lacking | other.lacking)
 
     def only(self, targets: frozenset[str]) -> Origin:
         requests = tuple(request for request in self.requests if request.target in targets)
-        return Origin(self.builds, requests, frozenset(gap for gap in self.lacking if gap[1] in targets))
+        return Origin(self.software, requests, frozenset(gap for gap in self.lacking if gap[1] in targets))
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,8 @@ class Manifest:
     index_sha256: str = ""
 
     @property
-    def builds(self) -> Builds:
-        return self.origin.builds
+    def software(self) -> Software:
+        return self.origin.software
 
     @property
     def profiles(self) -> tuple[str, ...]:
@@ -94,7 +94,7 @@ class Manifest:
     def to_json(self) -> dict[str, Any]:
         return {
             "format": FORMAT,
-            "builds": self.builds.to_json(),
+            "builds": self.software.to_json(),
             "profiles": [asdict(request) for request in self.origin.requests],
             "lacking": sorted(self.origin.lacking),
             **{each.name: getattr(self, each.name) for each in fields(self) if each.name != "origin"},
@@ -111,7 +111,7 @@ class Manifest:
             if document["format"] != FORMAT:
                 raise ValueError("it names another format than the archive does")
             origin = Origin(
-                Builds.from_json(document["builds"]),
+                Software.from_json(document["builds"]),
                 distinct(map(_request, document["profiles"])),
                 frozenset((_typed(key, str), _typed(target, str)) for key, target in document["lacking"]),
             )
@@ -132,9 +132,9 @@ class Manifest:
         return manifest
 
 
-def distinct(requests: Iterable[Request]) -> tuple[Request, ...]:
+def distinct(requests: Iterable[RequestedProfile]) -> tuple[RequestedProfile, ...]:
     """One request for each profile, with the shards of all."""
-    found: dict[str, Request] = {}
+    found: dict[str, RequestedProfile] = {}
     for request in sorted(requests):
         first = found.get(request.identity, request)
         found[request.identity] = replace(first, shards=tuple({*first.shards, *request.shards}))
@@ -157,7 +157,7 @@ def _counts(document: Mapping[str, object]) -> dict[str, int]:
     return {name: _typed(document[name], int) for name in sorted(document.keys())}
 
 
-def _request(document: Mapping[str, Any]) -> Request:
+def _request(document: Mapping[str, Any]) -> RequestedProfile:
     name, target, identity = (_typed(document[each], str) for each in ("name", "target", "identity"))
     shards = tuple((_typed(index, int), _typed(total, int)) for index, total in document["shards"])
-    return Request(name, target, without_registers(identity), shards)
+    return RequestedProfile(name, target, without_registers(identity), shards)

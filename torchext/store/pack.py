@@ -10,11 +10,13 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from torchext import files
 from torchext.errors import PackError
-from torchext.store import archive, diagnosis, entry, files, layout
+from torchext.redaction import redact_url
+from torchext.store import archive, diagnosis, entry, layout
+from torchext.store.address import PackAddress
 from torchext.store.layout import RECORD, Member, Record
 from torchext.store.manifest import MAX_MANIFEST_BYTES, Manifest
-from torchext.store.sources import Source, redact
 
 _TAIL_BYTES = 512
 
@@ -24,8 +26,8 @@ class Pack:
 
     def __init__(self, path: str | os.PathLike[str], name: str | None = None) -> None:
         self.path = Path(os.path.expanduser(path)).absolute()
-        self.name = name or redact(os.fspath(path))  # for messages
-        self.faults = entry.Faults()
+        self.name = name or redact_url(os.fspath(path))  # for messages
+        self.damaged: set[tuple[str, str]] = set()  # entries that were present and could not be served
         try:
             self._fd, status = files.open_for_reading(self.path)
             weakref.finalize(self, os.close, self._fd).atexit = False
@@ -114,7 +116,7 @@ class Pack:
             digest.update(self._read(offset, 1 << 20))
         return digest.hexdigest()
 
-    def check_pin(self, source: Source) -> None:
+    def check_pin(self, source: PackAddress) -> None:
         if source.sha256 and (found := self.sha256()) != source.sha256:
             raise PackError(
                 f"{source.name} is not the pack that was pinned",
@@ -199,4 +201,4 @@ class Pack:
         return self.refusal(diagnosis.explain(self._fd, self.size, "its ZIP records were altered"))
 
     def _note_damage(self, kind: str, key: str) -> None:
-        self.faults.note_damage(kind, key)
+        self.damaged.add((kind, key))

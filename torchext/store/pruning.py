@@ -18,7 +18,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from torchext.store import entry, files
+from torchext import files
+from torchext.store import entry
 from torchext.store.directory import LOCKS, REMOTES, Directory, is_entry_file
 
 DEFAULT_LIMIT = 10 << 30
@@ -73,7 +74,7 @@ def set_limit(directory: Directory, size: int) -> None:
 
 
 def is_due(max_size: int, written: int) -> bool:
-    """Draw lots, so that writers scan once per sixteenth of the limit and share no counter."""
+    """Chosen at random, so that writers scan once per sixteenth of the limit and share no counter."""
     return random.SystemRandom().random() * max_size < written * _SCANS_PER_FILL
 
 

@@ -14,16 +14,18 @@ import os
 import shutil
 import time
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
+from torchext import files
 from torchext.errors import PackError, TorchextError, UsageError
 from torchext.progress import Progress
-from torchext.store import files, transfer
+from torchext.store.address import PackAddress
 from torchext.store.cache import Cache
 from torchext.store.directory import REMOTES, Directory, note_use
 from torchext.store.locks import Patience
 from torchext.store.pack import Pack
-from torchext.store.sources import Source
+from torchext.store.transfer import download, transfer, upload
 from torchext.store.writing import output_path
 
 NODE_PATIENCE = Patience(silent=30.0, total=240.0)  # within what the other ranks wait for the lock
@@ -31,6 +33,10 @@ COMMAND_PATIENCE = Patience(silent=120.0, total=6 * 3600.0)
 FRESH_SECONDS = 60.0  # an answer, good or bad, stands this long, so that a node's ranks ask once
 
 _log = logging.getLogger("torchext")
+
+
+class _Unchanged(Exception):
+    """The remote still has the version that was fetched earlier."""
 
 
 class _Copy(Pack):
@@ -53,7 +59,7 @@ class _Answer:
 class _Mirror:
     """One remote pack's files in a cache."""
 
-    def __init__(self, source: Source, cache: Cache) -> None:
+    def __init__(self, source: PackAddress, cache: Cache) -> None:
         self.source, self.cache = source, cache
         self.key = hashlib.sha256(os.fsencode(f"{source.location}#{source.sha256}")).hexdigest()
         self._pack_name = f"{source.sha256 or self.key}.pack"
@@ -128,7 +134,7 @@ class _Mirror:
                 return
 
 
-def fetch(source: Source, cache: Cache) -> Pack:
+def fetch(source: PackAddress, cache: Cache) -> Pack:
     """The pack for a node. While the remote fails, a copy fetched earlier serves."""
     mirror = _Mirror(source, cache)
     if pack := mirror.settled():
@@ -143,21 +149,21 @@ def fetch(source: Source, cache: Cache) -> Pack:
             return pack
 
 
-def fetch_current(source: Source, cache: Cache) -> Pack:
+def fetch_current(source: PackAddress, cache: Cache) -> Pack:
     """The pack for a command, which must report on what the remote holds now."""
     mirror = _Mirror(source, cache)
     with cache.lock(f"remote {source.sha256 or mirror.key}"):
         return mirror.refresh(COMMAND_PATIENCE)
 
 
-def copy_pack(source: Source, destination: Source, progress: Progress | None = None) -> Pack:
+def copy_pack(source: PackAddress, destination: PackAddress, progress: Progress | None = None) -> Pack:
     """Push or pull, checking the whole pack. Returns the local one."""
     if source.is_remote and destination.is_remote:
         raise UsageError("a pack is not copied from one URL to another", hint="pull it, then push it")
     if destination.is_remote:
         pack = _checked(Path(source.location), source)
         pack.check_pin(destination)
-        transfer.upload(pack.path, destination, COMMAND_PATIENCE, progress)
+        transfer("push to", destination, partial(upload, pack.path), COMMAND_PATIENCE, progress)
         return pack
     with output_path(destination.location) as path:
         _receive(source, path, None, COMMAND_PATIENCE, progress)
@@ -165,29 +171,24 @@ def copy_pack(source: Source, destination: Source, progress: Progress | None = N
 
 
 def _receive(
-    source: Source, path: Path, known: str | None, patience: Patience, progress: Progress | None = None
+    source: PackAddress, path: Path, known: str | None, patience: Patience, progress: Progress | None = None
 ) -> tuple[Pack | None, str | None]:
     """Replace `path` with a checked copy of `source`, unless that still has the `known` version."""
-    temporary = files.temporary_beside(path)
-    try:
-        temporary.touch()
+    version = None
+    with contextlib.suppress(_Unchanged), files.replacing(path, durable=True) as file:
         if source.is_remote:
-            fetched, version = transfer.download(source, temporary, known, patience, progress)
+            fetched, version = transfer(
+                "fetch", source, partial(download, file.name, known), patience, progress
+            )
+            if not fetched:
+                raise _Unchanged
         else:
-            fetched, version = True, None
-            shutil.copyfile(Pack(source.location).path, temporary)
-        if not fetched:
-            return None, version
-        pack = _checked(temporary, source)
-        with open(temporary, "rb") as file:
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-        return pack, version
-    finally:
-        files.discard(temporary)
+            shutil.copyfile(Pack(source.location).path, file.name)
+        return _checked(Path(file.name), source), version
+    return None, version
 
 
-def _checked(path: Path, source: Source) -> Pack:
+def _checked(path: Path, source: PackAddress) -> Pack:
     pack = Pack(path, source.name)
     pack.check_pin(source)
     for _ in pack.scan():

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator
 
 from torchext import settings
 from torchext.errors import PackError, TorchextError, UsageError
+from torchext.files import names_in
+from torchext.store.address import PackAddress
 from torchext.store.cache import Cache
 from torchext.store.directory import VERSION
-from torchext.store.files import names_in
 from torchext.store.pack import Pack
-from torchext.store.sources import Source
 
 _log = logging.getLogger("torchext")
 
@@ -22,15 +22,12 @@ PathLike = str | os.PathLike[str]
 
 
 class Store:
-    def __init__(
-        self, cache: Cache, tiers: Iterable[Pack | Cache] = (), skipped: Iterable[TorchextError] = ()
-    ) -> None:
+    def __init__(self, cache: Cache, tiers: Iterable[Pack | Cache] = ()) -> None:
         given = tuple(tiers)
         self.cache = cache
         self.packs = tuple(tier for tier in given if isinstance(tier, Pack))
-        self.shared = tuple(tier for tier in given if isinstance(tier, Cache))
-        self.tiers: tuple[Pack | Cache, ...] = (*self.packs, *self.shared, cache)
-        self.skipped = tuple(skipped)  # why each pack that is not here could not be opened
+        shared = (tier for tier in given if isinstance(tier, Cache))
+        self.tiers: tuple[Pack | Cache, ...] = (*self.packs, *shared, cache)
 
     @classmethod
     def open(
@@ -43,7 +40,7 @@ class Store:
         cache = Cache(settings.cache_dir() if cache_dir is None else cache_dir)
         if packs is None:
             packs = settings.packs()
-        tiers, skipped = [], []
+        tiers = []
         for source in dict.fromkeys([packs] if isinstance(packs, str | os.PathLike) else packs):
             try:
                 tiers.append(open_tier(source, cache))
@@ -51,8 +48,7 @@ class Store:
                 if strict:
                     raise
                 _log.warning("torchext: going on without a pack: %s", error)
-                skipped.append(error)
-        return cls(cache, tiers, skipped)
+        return cls(cache, tiers)
 
     def get(self, kind: str, key: str) -> bytes | None:
         return next(self.find(kind, key), None)
@@ -70,7 +66,7 @@ class Store:
         return sorted({kind for tier in self.tiers for kind in tier.kinds()})
 
     def was_damaged(self, kind: str, key: str) -> bool:
-        return any(tier.faults.was_damaged(kind, key) for tier in self.tiers)
+        return any((kind, key) in tier.damaged for tier in self.tiers)
 
 
 def open_tier(name: PathLike, cache: Cache | None = None) -> Pack | Cache:
@@ -78,7 +74,7 @@ def open_tier(name: PathLike, cache: Cache | None = None) -> Pack | Cache:
 
     A node gives its `cache`, where a remote pack's recent copy will do. Otherwise the remote is asked.
     """
-    source = Source.parse(name)
+    source = PackAddress.parse(name)
     if source.is_remote:
         from torchext.store.remote import fetch, fetch_current
 

@@ -100,7 +100,7 @@ def _gaps(pack: Pack, wanted: tuple[Profile, ...]) -> Iterator[str]:
             same_target = profile.target in pack.manifest.targets
             why = f"; {profile.target} alone does not decide graphs and tuning" if same_target else ""
             yield f"it was built for {held}, not for {profile.name} ({profile.target}){why}"
-        for what, ours, theirs in origin.builds.differences(profile.builds):
+        for what, ours, theirs in origin.software.differences(profile.software):
             yield f"it was built with {what} {ours}, and {profile.name} has {theirs}"
 
     identities = {profile.identity for profile in wanted} or set(requests)

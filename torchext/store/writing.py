@@ -11,21 +11,23 @@ import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
+from torchext import files
 from torchext.bundle import Bundle
 from torchext.errors import BundleError, PackError, UsageError
 from torchext.progress import Progress
-from torchext.store import entry, files, layout, locks
+from torchext.store import entry, layout, locks
 from torchext.store.layout import Member, Record
-from torchext.store.manifest import MAX_MANIFEST_BYTES, Manifest, Origin, Request, distinct
+from torchext.store.manifest import MAX_MANIFEST_BYTES, Manifest, Origin, RequestedProfile, distinct
 from torchext.store.pack import Pack
-from torchext.targets import Builds, Profile, parse_archs
+from torchext.targets import Profile, Software, parse_archs
 
 PathLike = str | os.PathLike[str]
+Fuse = Callable[[Bundle], bytes]  # writes a fat kernel that has gained or lost slices
 _Item = tuple[Member, bytes]  # stored and expanded
 
 
@@ -33,11 +35,12 @@ def write_pack(
     path: PathLike,
     entries: Iterable[tuple[str, str, bytes]],
     *,
-    builds: Builds,
+    software: Software,
     profiles: Iterable[Profile | str],
     extend: bool = False,
     shard: tuple[int, int] | None = None,
     lacking: Iterable[tuple[str, str]] = (),
+    fuse: Fuse = Bundle.to_bytes,
 ) -> Manifest:
     """Write (kind, key, data) entries, given in any order, as the pack at `path`.
 
@@ -45,37 +48,46 @@ def write_pack(
     `lacking` names each (key, target) that was wanted and left out. Both make `verify` fail until
     the rest has been added.
     """
-    requests = distinct(Request.of(parse_archs(profile)[0], shard) for profile in profiles)
-    origin = Origin(builds, requests, frozenset(lacking))
+    requests = distinct(RequestedProfile.of(parse_archs(profile)[0], shard) for profile in profiles)
+    origin = Origin(software, requests, frozenset(lacking))
     with _writing(path) as file, tempfile.TemporaryFile(dir=os.path.dirname(file.name)) as spool:
         streams = [_sorted(entries, spool)]
         if extend and (old := _existing(path)):
             origin = old.manifest.origin.joined(origin, old.name, "this build")
             streams.insert(0, old.scan())
-        return _write(file, _merged(streams), origin)
+        return _write(file, _merged(streams, fuse), origin)
 
 
-def check_output(path: PathLike, builds: Builds) -> None:
+def check_output(path: PathLike, software: Software) -> None:
     """Raise now what `write_pack(..., extend=True)` would raise after a long build."""
     with output_path(path) as destination, tempfile.TemporaryFile(dir=destination.parent):
         if old := _existing(path):
-            old.manifest.origin.joined(Origin(builds), old.name, "this build")
+            old.manifest.origin.joined(Origin(software), old.name, "this build")
 
 
-def merge_packs(sources: Sequence[PathLike], output: PathLike, progress: Progress | None = None) -> Manifest:
+def merge_packs(
+    sources: Sequence[PathLike],
+    output: PathLike,
+    progress: Progress | None = None,
+    fuse: Fuse = Bundle.to_bytes,
+) -> Manifest:
     """Kernels are merged slice by slice. Where two packs hold the same thing, the later one wins."""
     with _writing(output) as file:
         packs = [Pack(source) for source in sources]
         for first, second in itertools.combinations(
-            {pack.manifest.builds: pack for pack in packs}.values(), 2
+            {pack.manifest.software: pack for pack in packs}.values(), 2
         ):
             first.manifest.origin.joined(second.manifest.origin, first.name, second.name)
         origin = functools.reduce(lambda a, b: a.joined(b, "", ""), (pack.manifest.origin for pack in packs))
-        return _write(file, _merged(_scans(packs, progress)), origin)
+        return _write(file, _merged(_scans(packs, progress), fuse), origin)
 
 
 def thin_pack(
-    source: PathLike, targets: Iterable[str], output: PathLike, progress: Progress | None = None
+    source: PathLike,
+    targets: Iterable[str],
+    output: PathLike,
+    progress: Progress | None = None,
+    fuse: Fuse = Bundle.to_bytes,
 ) -> Manifest:
     """Keep the slices, graphs and tuning of `targets`. Recipes stay, so that targets can be added again."""
     kept = frozenset(targets)
@@ -88,7 +100,7 @@ def thin_pack(
                 hint=f"torchext build {pack.name} --arch {','.join(sorted(absent))} -o {pack.name}",
             )
         (scan,) = _scans([pack], progress)
-        return _write(file, _thinned(scan, kept), pack.manifest.origin.only(kept))
+        return _write(file, _thinned(scan, kept, fuse), pack.manifest.origin.only(kept))
 
 
 def bundle_of(member: Member, data: bytes) -> Bundle:
@@ -102,6 +114,9 @@ def bundle_of(member: Member, data: bytes) -> Bundle:
 @contextlib.contextmanager
 def output_path(path: PathLike) -> Iterator[Path]:
     """The file that `path` leads to, in a directory that exists. Failures to write it become PackError."""
+    user, slash, _ = os.path.expanduser(path).partition("/")
+    if slash and user.startswith("~") and not os.path.isdir(user):
+        raise UsageError(f"{path} is in the home of {user[1:]}, and there is no such user")
     destination = Path(os.path.realpath(os.path.expanduser(path)))
     try:
         if (destination.exists() and not destination.is_file()) or os.fspath(path).endswith("/"):
@@ -190,18 +205,18 @@ def _sorted(entries: Iterable[tuple[str, str, bytes]], spool: BinaryIO) -> Itera
         yield member, member.expand()
 
 
-def _merged(streams: Iterable[Iterator[_Item]]) -> Iterator[_Item]:
+def _merged(streams: Iterable[Iterator[_Item]], fuse: Fuse) -> Iterator[_Item]:
     for _, copies in itertools.groupby(heapq.merge(*streams, key=_name), key=_name):
-        yield functools.reduce(_combined, copies)
+        yield functools.reduce(functools.partial(_combined, fuse), copies)
 
 
-def _combined(earlier: _Item, later: _Item) -> _Item:
+def _combined(fuse: Fuse, earlier: _Item, later: _Item) -> _Item:
     if later[0].kind != entry.KERNELS or earlier[1] == later[1]:
         return later
-    return _item(*_name(later), bundle_of(*earlier).merge(bundle_of(*later)).to_bytes())
+    return _item(*_name(later), fuse(bundle_of(*earlier).merge(bundle_of(*later))))
 
 
-def _thinned(items: Iterator[_Item], targets: frozenset[str]) -> Iterator[_Item]:
+def _thinned(items: Iterator[_Item], targets: frozenset[str], fuse: Fuse) -> Iterator[_Item]:
     for member, data in items:
         if member.kind == entry.KERNELS:
             bundle = bundle_of(member, data)
@@ -209,7 +224,7 @@ def _thinned(items: Iterator[_Item], targets: frozenset[str]) -> Iterator[_Item]
             if present <= targets:
                 yield member, data
             elif present & targets:
-                yield _item(member.kind, member.key, bundle.only(targets).to_bytes())
+                yield _item(member.kind, member.key, fuse(bundle.only(targets)))
         elif entry.target_of(member.kind) in (None, *targets):
             yield member, data
 
@@ -220,7 +235,7 @@ def processor(target_id: str) -> str:
 
 def answered_targets(bundle: Bundle) -> set[str]:
     """The targets for which a node gets an answer: a slice, or the compiler's refusal."""
-    return set(map(processor, [*bundle.targets, *bundle.rejections]))
+    return set(map(processor, bundle.answered))
 
 
 def _write(file: BinaryIO, items: Iterator[_Item], origin: Origin) -> Manifest:

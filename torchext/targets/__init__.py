@@ -1,6 +1,5 @@
 """Names of AMD processors and GPUs. Pure: no torch, no Triton."""
 
-from torchext.targets.builds import Builds
 from torchext.targets.fleet import Archs, choose_fleet, named_fleet, parse_archs, targets_of
 from torchext.targets.processors import TARGETS, Target, TargetId, target_like
 from torchext.targets.profile_file import read_profile, write_profile
@@ -11,13 +10,14 @@ from torchext.targets.profiles import (
     profile_of_identity,
     without_registers,
 )
+from torchext.targets.software import Software
 
 __all__ = [
     "PROFILES",
     "TARGETS",
     "Archs",
-    "Builds",
     "Profile",
+    "Software",
     "Target",
     "TargetId",
     "choose_fleet",

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from torchext import settings
-from torchext.errors import UsageError, nearest
+from torchext.errors import UsageError, did_you_mean
 from torchext.targets.processors import TARGETS, TargetId, target_like
 from torchext.targets.profile_file import read_profile
 from torchext.targets.profiles import PROFILES, Profile
@@ -85,7 +85,7 @@ def _distinct(profiles: Iterable[Profile]) -> tuple[Profile, ...]:
     found: dict[Profile, Profile] = {}
     for profile in profiles:
         # A node's own file says more than an equal GPU name does: it names the node's builds.
-        if profile not in found or (profile.builds.torch and not found[profile].builds.torch):
+        if profile not in found or (profile.software.torch and not found[profile].software.torch):
             found[profile] = profile
     return tuple(found.values())
 
@@ -119,11 +119,11 @@ def _parse_arch(arch: Arch, own: Sequence[Profile]) -> Profile:
     if profile is None:
         if os.path.isfile(arch):
             return read_profile(arch)
-        guess = None if _MAY_BE_REAL.fullmatch(name) else nearest(name, [*TARGETS, *PROFILES])
+        guess = None if _MAY_BE_REAL.fullmatch(name) else did_you_mean(name, [*TARGETS, *PROFILES])
         raise UsageError(
             f"unknown architecture {arch!r}",
             evidence=[f"GPUs: {', '.join(PROFILES)}", f"targets: {', '.join(TARGETS)}"],
-            hint=f"did you mean {guess}?" if guess else _OTHER_GPU,
+            hint=guess or _OTHER_GPU,
         )
     for feature, _ in requested.features:
         if feature not in target_like(profile.target).features:

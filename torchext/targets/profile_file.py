@@ -7,19 +7,20 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from torchext.errors import UsageError, nearest
-from torchext.targets.builds import Builds
+from torchext.errors import UsageError, did_you_mean
 from torchext.targets.processors import TargetId, target_like
 from torchext.targets.profiles import Profile
+from torchext.targets.software import Software
 
 _FORMAT = 1
 _MAX_BYTES = 64 * 1024
-_FIELDS = [field.name for field in fields(Profile)]
-_NUMBERS = [name for name in _FIELDS if name not in ("name", "target", "builds")]
+_FIELDS = [field.name for field in fields(Profile) if field.name != "software"]
+_NUMBERS = [name for name in _FIELDS if name not in ("name", "target")]
 
 
 def write_profile(profile: Profile, path: str | os.PathLike[str]) -> None:
     document = {"format": _FORMAT, **asdict(profile)}
+    document["builds"] = document.pop("software")
     try:
         Path(path).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
     except OSError as error:
@@ -56,8 +57,7 @@ def _check_keys(document: Any, what: str, known: list[str]) -> None:
         raise ValueError(f"{what} is not a JSON object")
     for key in document:
         if key not in known:
-            guess = nearest(key, known)
-            raise ValueError(f"unknown key {key!r}" + (f"; the nearest is {guess!r}" if guess else ""))
+            raise ValueError(f"unknown key {key!r}\n{did_you_mean(key, known) or ''}")
 
 
 def _number(value: Any) -> int:
@@ -69,9 +69,9 @@ def _number(value: Any) -> int:
 def _from_document(document: Any) -> Profile:
     if isinstance(document, dict) and _number(document.get("format", _FORMAT)) != _FORMAT:
         raise ValueError(f"its format is {document['format']!r}, and this torchext reads format {_FORMAT}")
-    _check_keys(document, "it", ["format", *_FIELDS])
+    _check_keys(document, "it", ["format", *_FIELDS, "builds"])
     builds = document.get("builds", {})
-    _check_keys(builds, "'builds'", [field.name for field in fields(Builds)])
+    _check_keys(builds, "'builds'", [field.name for field in fields(Software)])
     if lacking := [key for key in ("name", "target", *_NUMBERS) if key not in document]:
         raise ValueError(f"it lacks {', '.join(lacking)}")
     numbers = {key: _number(document[key]) for key in _NUMBERS}
@@ -85,4 +85,4 @@ def _from_document(document: Any) -> Profile:
         raise ValueError(f"the target {target!r} is not an AMD processor, such as gfx942")
     if numbers["wave_size"] != (wave_size := target_like(target).wave_size):
         raise ValueError(f"wave_size is {document['wave_size']}, and {target} has {wave_size}")
-    return Profile(name, target, builds=Builds.from_json(builds), **numbers)
+    return Profile(name, target, software=Software.from_json(builds), **numbers)

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass, field, replace
 
-from torchext.targets.builds import Builds
 from torchext.targets.processors import TargetId, target_like
+from torchext.targets.software import Software
 
 _SIMDS = 4  # in what HIP calls a compute unit
 _IDENTITY = re.compile(r"(\w+) units=(\d+) lds=(\d+) wave=(\d+) threads=(\d+)/(\d+)")
@@ -23,7 +23,7 @@ class Profile:
     registers: int = field(default=65536, compare=False)
     threads_per_unit: int = 2048
     threads_per_block: int = 1024
-    builds: Builds = field(default=Builds(), compare=False)  # known only for a profile taken from a node
+    software: Software = field(default=Software(), compare=False)  # known only if taken from a node
 
     @property
     def identity(self) -> str:

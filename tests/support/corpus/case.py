@@ -28,7 +28,7 @@ class Case:
         return triton.compile(self.src, target=gpu_target(target), options=dict(self.options))
 
     def recipe(self, target=TARGETS[0]):
-        from torchext.compiler.frontend import record
+        from support.kernels import record
 
         return record(self.src, target, self.options)
 

@@ -1,5 +1,6 @@
 """Kernels that the installed Inductor generates for an MI300X, in a form that any process can compile."""
 
+import functools
 import importlib.util
 import pickle
 import re
@@ -49,15 +50,16 @@ def _programs():
     }
 
 
-def capture(names, worker):
+def capture(names):
     """Runs on the virtual GPU. Returns the first config of each kernel."""
     import torch
 
-    from torchext.runtime import hook
-    from torchext.runtime.serving import Server
+    from torchext.patching import Patches
+    from torchext.serving import hook
+    from torchext.serving.server import KernelServer
     from torchext.store import Store
 
-    server, found = Server(Store.open(), codegen="triton"), {}
+    server, found = KernelServer(Store.open(), codegen="triton"), {}
     for name, (kind, program, *inputs) in _programs().items():
         served = {}
 
@@ -79,16 +81,18 @@ def capture(names, worker):
             return server.compile(src, target, options)
 
         if names is None or name in names:
-            with hook.intercept(keep):
+            with Patches() as patches:
+                hook.serve(patches, keeper := KernelServer(server.store))
+                keeper.compile = keep
                 torch.compile(program, dynamic=False, options={"triton.autotune_pointwise": False})(*inputs)
     return found
 
 
 def generate(directory, names=None):
-    from torchext.inductor.virtual import run_job
     from torchext.targets import parse_archs
+    from torchext.virtual import run_on_gpus
 
-    [found] = run_job(parse_archs("mi300x"), f"{__name__}:capture", names, label="the corpus")
+    [found] = run_on_gpus(parse_archs("mi300x"), functools.partial(capture, names), label="the corpus")
     for label, (_, text, *_) in found.items():
         Path(directory, f"{label}.py").write_text(text)
     Path(directory, "cases.pickle").write_bytes(pickle.dumps(found))

@@ -128,7 +128,7 @@ def lacking(feature):
     from torchext import needs
 
     feature = vars(getattr(needs, feature))
-    with mock.patch.dict(feature, names=f"{feature['names']} torch:renamed"), torchext.enable(strict=False):
+    with mock.patch.dict(feature, names=f"{feature['names']}\ntorch: renamed"), torchext.enable(strict=False):
         yield
 
 

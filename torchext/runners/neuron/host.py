@@ -9,7 +9,8 @@ from pathlib import Path
 from torchext import settings
 from torchext.errors import UnsupportedError
 from torchext.runners.neuron.pjrt import api_version
-from torchext.runners.system import System, find_package, find_program
+from torchext.runners.system import System, find_program
+from torchext.targets.installed import package_root
 
 _PLUGIN_NAMES = ("libneuronpjrt.so", "libpjrt_neuron.so")
 
@@ -66,6 +67,6 @@ def _find_plugin(system: System) -> Path | None:
     if named := system.setting("NEURON_LIBRARY_PATH"):
         return Path(named)
     listed = system.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
-    directories = filter(None, [find_package("libneuronxla"), *listed, "/opt/aws/neuron/lib"])
+    directories = filter(None, [package_root("libneuronxla"), *listed, "/opt/aws/neuron/lib"])
     candidates = (Path(directory, name).absolute() for directory in directories for name in _PLUGIN_NAMES)
     return next(filter(os.path.isfile, candidates), None)

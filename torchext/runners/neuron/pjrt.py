@@ -1,21 +1,15 @@
 """Checks a PJRT plugin through the C++ probe, in a child process that may crash or hang."""
 
+import ctypes
 import os
-import sys
+import resource
 from collections.abc import Mapping
 from pathlib import Path
 
-from torchext.errors import UnsupportedError
-from torchext.runners.probe import ProbeFailure, ask
+from torchext.errors import BuildError, UnsupportedError
+from torchext.processes import Child
 
 _PROBE = Path(__file__).with_name("libtorchext_pjrt.so")
-_SCRIPT = """
-import ctypes, os, sys
-text = ctypes.create_string_buffer(4096)
-probe = ctypes.CDLL(sys.argv[1]).torchext_pjrt_probe
-refused = probe(os.fsencode(sys.argv[2]), text, ctypes.c_size_t(len(text)))
-answer({"refused": bool(refused), "text": text.value.decode(errors="replace")})
-"""
 
 
 def api_version(plugin: Path, environ: Mapping[str, str], seconds: float = 60) -> str:
@@ -23,11 +17,16 @@ def api_version(plugin: Path, environ: Mapping[str, str], seconds: float = 60) -
     if not _PROBE.exists():
         raise UnsupportedError(f"{_PROBE} is missing", hint="reinstall torchext, which builds it")
     try:
-        reply = ask(sys.executable, _SCRIPT, [str(_PROBE), os.path.abspath(plugin)], seconds, environ)
-    except ProbeFailure as failure:
-        reason, output = f"loading it {failure.message}", failure.evidence
-    else:
-        if not reply["refused"]:
-            return str(reply["text"])
-        reason, output = reply["text"], ()
-    raise UnsupportedError(f"{plugin} is not a usable PJRT plugin: {reason}", evidence=output)
+        with Child("loading it").start({**dict.fromkeys(os.environ), **environ}) as child:
+            return child.call(_load, os.path.abspath(plugin), total=seconds)
+    except BuildError as error:
+        message = f"{plugin} is not a usable PJRT plugin: {error.message}"
+        raise UnsupportedError(message, evidence=error.evidence) from None
+
+
+def _load(plugin: str) -> str:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    text = ctypes.create_string_buffer(4096)
+    if ctypes.CDLL(str(_PROBE)).torchext_pjrt_probe(os.fsencode(plugin), text, ctypes.c_size_t(len(text))):
+        raise BuildError(text.value.decode(errors="replace"))
+    return text.value.decode(errors="replace")

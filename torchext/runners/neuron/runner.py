@@ -16,12 +16,12 @@ _SDK = "from the AWS Neuron SDK's own package index"
 
 
 @dataclass(frozen=True)
-class Found:
+class NeuronFacts:
     host: Host
     program_exists: bool
 
 
-class Neuron(Runner[Found]):
+class Neuron(Runner[NeuronFacts]):
     """Run a command on AWS Trainium or Inferentia. AMD kernels do not run there, so no pack is served."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -29,12 +29,12 @@ class Neuron(Runner[Found]):
             "--stochastic-rounding", action="store_true", help="round at random; this changes results"
         )
 
-    def detect(self, request: Request, system: System) -> Found:
+    def detect(self, request: Request, system: System) -> NeuronFacts:
         if system.named:
             raise UsageError("--arch names an AMD GPU, and Neuron has none", hint="leave it out")
-        return Found(detect_host(system), program_exists(request, system))
+        return NeuronFacts(detect_host(system), program_exists(request, system))
 
-    def plan(self, request: Request, system: System, found: Found) -> Plan:
+    def plan(self, request: Request, system: System, found: NeuronFacts) -> Plan:
         plan = plan_command(request, system, exists=found.program_exists)
         _check_host(plan, found.host)
         plan.advise("PJRT_DEVICE", "NEURON", "selects the Neuron plugin in torch-xla")

@@ -1,6 +1,5 @@
 """YAML files as people save them, and Primus's two additions to YAML: `extends` and `${VAR:default}`."""
 
-import codecs
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -31,9 +30,6 @@ def explaining(path: Path) -> Iterator[None]:
             evidence=[problem],
             hint="use spaces, not tabs" if "'\\t'" in problem else "write each setting as 'key: value'",
         ) from None
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise UsageError(f"{path}, line {line}: this is not UTF-8", hint="save the file as UTF-8") from None
     except UsageError:
         raise
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
@@ -46,9 +42,15 @@ def read_node(path: Path) -> yaml.MappingNode:
         data = file.read(_MAX_BYTES + 1)
         if len(data) > _MAX_BYTES:
             raise ValueError("it is over 1 MiB, so it is no job or experiment")
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        try:
+            encoding = yaml.reader.Reader(data).encoding
+        except yaml.reader.ReaderError as error:
+            line = data[: error.position].count(b"\n") + 1
+            raise UsageError(
+                f"{path}, line {line}: this is not UTF-8 text", hint="save the file as UTF-8"
+            ) from None
         # Text pasted from a web page has no-break spaces, which YAML would take for letters.
-        text = data.decode("utf-16" if wide else "utf-8-sig").replace("\N{NO-BREAK SPACE}", " ")
+        text = data.decode(str(encoding)).replace("\N{NO-BREAK SPACE}", " ")
         node = yaml.compose(text, yaml.SafeLoader)
         if not isinstance(node, yaml.MappingNode):
             raise ValueError("it is empty" if node is None else "it is not a list of 'key: value' lines")

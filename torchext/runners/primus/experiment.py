@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torchext.errors import UsageError, nearest
+from torchext.errors import UsageError, did_you_mean, nearest
 from torchext.runners.primus.document import Tree, expand, flatten, merge, nest, read_tree
 from torchext.runners.primus.job import FRAMEWORKS, Job
 from torchext.runners.primus.presets import preset_file, read_defaults, spell_model
@@ -206,11 +206,8 @@ def _check_overrides(experiment: Experiment, overrides: Tree) -> None:
     """A warning and no error, because the frameworks have settings that no preset lists."""
     known = {*flatten(experiment.defaults), "compile.backend"}
     for key in sorted(flatten(overrides).keys() - known):
-        guess = nearest(key, known)
-        experiment.warnings.append(
-            f"no preset has the override {key}, and Primus ignores keys that it does not know"
-            + (f"; did you mean {guess}?" if guess else "")
-        )
+        warning = f"no preset has the override {key}, and Primus ignores keys that it does not know"
+        experiment.warnings.append("; ".join(filter(None, [warning, did_you_mean(key, known)])))
 
 
 def _settle_data(experiment: Experiment, job: Job) -> None:

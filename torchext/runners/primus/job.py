@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from torchext import settings
-from torchext.errors import UsageError, nearest
+from torchext.errors import UsageError, did_you_mean
 from torchext.runners.primus.document import Tree, construct, expand, explaining, flatten, nest, read_node
 
 FRAMEWORKS = ("torchtitan", "megatron")
@@ -100,11 +100,10 @@ class _Reader:
         values = {}
         for key, where, value in self._entries(node, _fold):
             if key not in _KEYS:
-                guess = nearest(key, _KEYS)
                 raise UsageError(
                     f"{where}: unknown key {key!r}",
                     evidence=[f"keys: {', '.join(_KEYS)}"],
-                    hint=f"did you mean {guess}?" if guess else "Primus's own settings go under 'overrides'",
+                    hint=did_you_mean(key, _KEYS) or "Primus's own settings go under 'overrides'",
                 )
             try:
                 if not value.tag.endswith(":null"):
@@ -150,9 +149,8 @@ class _Reader:
     def choice(self, node: yaml.Node, choices: tuple[str, ...]) -> str:
         text = _fold(self.text(node)).replace("_", "-")
         if text not in choices:
-            guess = nearest(text, choices)
             raise ValueError(
-                f"expected {' or '.join(choices)}" + (f"; did you mean {guess}?" if guess else "")
+                "; ".join(filter(None, [f"expected {' or '.join(choices)}", did_you_mean(text, choices)]))
             )
         return text
 

@@ -1,7 +1,7 @@
 """The primus-cli command line for each launcher."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 from torchext.errors import UsageError
@@ -60,25 +60,16 @@ def check_path(path: Path, forbidden: str) -> None:
             )
 
 
-def command(
-    cli: str,
-    job: Job,
-    variables: Mapping[str, str],
-    env: Iterable[str],
-    mounts: Iterable[str],
-    train: list[str],
-) -> list[str]:
-    """`env` holds further --env values: a file to source, or a name whose value Primus passes on."""
+def command(cli: str, job: Job, env: Iterable[str], options: list[str], train: list[str]) -> list[str]:
+    """`env` holds NAME=value, or a file to source. `options` are a container's."""
     words = [cli]
     if is_remote(job):
         words += ["slurm", "srun", "-N", str(job.nodes), *job.slurm, "--"]
     if is_contained(job):
-        words += ["container", *(["--image", job.image] if job.image else [])]
-        words += [word for mount in mounts for word in ("--volume", mount)]
+        words += ["container", *(["--image", job.image] if job.image else []), *options]
     else:
         words += ["direct"]
-    for item in [*(f"{name}={value}" for name, value in variables.items()), *env]:
-        words += ["--env", item]
+    words += [word for item in env for word in ("--env", item)]
     # We keep the output of all nodes. Primus's own copy is one file that each node truncates.
     no_log = ["--log_file", "/dev/null"]
     return [*words, *(["--", *no_log] if is_contained(job) else [*no_log, "--"]), *train]

@@ -10,7 +10,8 @@ import torchext
 from torchext.errors import UnsupportedError
 
 _DISTRIBUTION = "torchext-multiarch"
-_FROM_THE_IMAGE = {"torch", "numpy"}  # any Python that trains has its own, which must stay
+# Any Python that trains has its own torch and numpy, which must stay. Only `torchext wheel` uses httpx.
+_LEFT_OUT = {"torch", "numpy", "httpx"}
 
 
 def find_payload() -> dict[str, str | Path]:
@@ -25,7 +26,7 @@ def find_payload() -> dict[str, str | Path]:
         f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {_DISTRIBUTION}\nVersion: {ours.version}\n",
         f"{info}/entry_points.txt": ours.read_text("entry_points.txt") or "",
     }
-    for dependency in _dependencies(ours, set(_FROM_THE_IMAGE)):
+    for dependency in _dependencies(ours, set(_LEFT_OUT)):
         # Their compiled parts are optional speed-ups, which another Python version passes over.
         for name in sorted({file.parts[0] for file in dependency.files or () if file.suffix == ".py"}):
             if name != "..":

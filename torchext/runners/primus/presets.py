@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from torchext.errors import UsageError, nearest
+from torchext.errors import UsageError, did_you_mean
 from torchext.runners.primus.document import Tree, merge, read_tree
-from torchext.runners.system import find_package
+from torchext.targets.installed import package_root
 
 
 def find_presets(cli: str | None) -> Path | None:
     """The `configs` directory of the checkout that holds `cli`, or of an installed Primus."""
     homes = [parent / "primus" for parent in Path(cli).resolve().parents[:2]] if cli else []
-    configs = (home / "configs" for home in [*homes, find_package("primus")] if home)
+    configs = (home / "configs" for home in [*homes, package_root("primus")] if home)
     return next((directory for directory in configs if (directory / "models").is_dir()), None)
 
 
@@ -27,11 +27,10 @@ def spell_model(presets: Path, framework: str, model: str) -> str:
     known = {file.stem.lower(): file.name for file in directory.glob("*.yaml")}
     stem = name.lower().removesuffix(".yaml")
     if stem not in known:
-        guess = nearest(stem, known)
         raise UsageError(
             f"Primus has no {framework} model {model!r}",
             evidence=[f"its models are in {directory}"],
-            hint=f"did you mean {known[guess]}?" if guess else None,
+            hint=did_you_mean(name, known.values()),
         )
     return known[stem]
 

@@ -12,6 +12,8 @@ import yaml
 
 from torchext import settings
 from torchext.errors import UnsupportedError, UsageError
+from torchext.job import journal
+from torchext.redaction import redact_variable
 from torchext.runners.model import Plan, Request, Runner
 from torchext.runners.primus import launch
 from torchext.runners.primus.document import REFERENCE
@@ -22,7 +24,6 @@ from torchext.runners.primus.presets import find_presets
 from torchext.runners.process import journal_directory
 from torchext.runners.rccl import advise_channels
 from torchext.runners.system import System, describe, find_program
-from torchext.runtime.journal import Journal
 
 _TARGETS = ("gfx942", "gfx950")
 _PROGRAMS = {"direct": ("torchrun",), "container": ("docker", "podman")}  # otherwise srun
@@ -31,7 +32,7 @@ _TE_ATOMICS = "NVTE_CK_IS_V3_ATOMIC_FP32"
 
 
 @dataclass(frozen=True)
-class Found:
+class PrimusFacts:
     job: Job
     experiment: Experiment
     cli: str | None
@@ -41,7 +42,7 @@ class Found:
     inputs: dict[Path, bool]  # whether each exists here
 
 
-class Primus(Runner[Found]):
+class Primus(Runner[PrimusFacts]):
     """Train with Primus (TorchTitan or Megatron) on top of packs."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -49,7 +50,7 @@ class Primus(Runner[Found]):
         parser.add_argument("--launcher", choices=LAUNCHERS, help="in place of the job's (default: direct)")
         parser.add_argument("--nodes", type=int, metavar="N", help="in place of the job's (default: 1)")
 
-    def detect(self, request: Request, system: System) -> Found:
+    def detect(self, request: Request, system: System) -> PrimusFacts:
         if request.args:
             raise UsageError("primus takes no arguments after --", hint="put them in the job's 'overrides'")
         job = read_job(Path(os.path.abspath(request.options["job"])), system.environ)
@@ -59,7 +60,7 @@ class Primus(Runner[Found]):
         cli = find_program(os.path.join(home or "", "primus-cli"), system)
         experiment = make_experiment(job, find_presets(cli), {**system.environ, **job.env}, Path.cwd())
         programs = _PROGRAMS.get(job.launcher, ("srun",))
-        return Found(
+        return PrimusFacts(
             job,
             experiment,
             cli,
@@ -69,7 +70,7 @@ class Primus(Runner[Found]):
             {path: os.path.exists(path) for path in experiment.inputs},
         )
 
-    def plan(self, request: Request, system: System, found: Found) -> Plan:
+    def plan(self, request: Request, system: System, found: PrimusFacts) -> Plan:
         job, experiment = found.job, found.experiment
         launch.check_launcher(job)
         launch.check_path(found.directory, "'=:\\")  # Primus pastes the experiment's path into Python
@@ -148,7 +149,7 @@ def _carry_settings(plan: Plan, job: Job, experiment: Experiment) -> None:
         plan.set("HIP_VISIBLE_DEVICES", visible, "your CUDA_VISIBLE_DEVICES, which Primus would override")
 
 
-def _check_machine(plan: Plan, found: Found) -> None:
+def _check_machine(plan: Plan, found: PrimusFacts) -> None:
     job, system = found.job, plan.system
     if not found.cli:
         plan.lack("primus-cli", "clone AMD-AGI/Primus and set PRIMUS_PATH to it; PyPI's primus is unrelated")
@@ -169,27 +170,34 @@ def _check_machine(plan: Plan, found: Found) -> None:
         plan.warnings.append(f"DOCKER_IMAGE={image} wins over the job's image, {job.image}")
 
 
-def _launch(plan: Plan, request: Request, found: Found) -> None:
+def _launch(plan: Plan, request: Request, found: PrimusFacts) -> None:
     job, experiment, directory = found.job, found.experiment, found.directory
     config, script, python = directory / "experiment.yaml", directory / "env.sh", directory / "python"
     text = yaml.safe_dump(experiment.tree, sort_keys=False, width=1000)
     plan.write(config, text, "the experiment")
     # `--env PYTHONPATH=...` would replace the path that Primus sets up for itself.
     line = f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{shlex.quote(str(python))}\n'
-    plan.write(script, line, "puts the directory below after the training Python's own packages")
+    plan.write(script, line, "adds the directory below to the end of PYTHONPATH")
     plan.write(python, found.payload, "torchext and its dependencies, for a Python that lacks them")
-    variables = {**job.env, **plan.environ, **Journal(journal_directory(directory)).environ}
-    # By name, so that a secret that the experiment refers to is not written down.
+    variables = {**job.env, **plan.environ, journal.VARIABLE: str(journal_directory(directory))}
+    # Every user of a node can read a command line, and Primus spells out there even what --env only names.
+    secrets = {name for name, value in variables.items() if redact_variable(name, value) != value}
     referenced = {match[1] for match in REFERENCE.finditer(text)} & plan.system.environ.keys()
-    names = sorted(referenced - variables.keys()) if launch.is_contained(job) else []
-    mounts = _mounts(plan, request, found) if launch.is_contained(job) else []
+    for name in sorted(secrets - plan.environ.keys()):
+        plan.set(name, variables[name], "the job's, kept off the command line")
+    options = []
+    if launch.is_contained(job):
+        options += [word for mount in _mounts(plan, request, found) for word in ("--volume", mount)]
+        if names := sorted(secrets | (referenced - variables.keys())):
+            listed = directory / "env.list"
+            plan.write(listed, "\n".join([*names, ""]), "what the container inherits")
+            options += ["--env-file", str(listed)]
+    env = [*(f"{name}={value}" for name, value in variables.items() if name not in secrets), str(script)]
     train = ["train", experiment.stage, "--config", str(config)]
-    plan.command = launch.command(
-        found.cli or "primus-cli", job, variables, [*names, str(script)], mounts, train
-    )
+    plan.command = launch.command(found.cli or "primus-cli", job, env, options, train)
 
 
-def _mounts(plan: Plan, request: Request, found: Found) -> list[str]:
+def _mounts(plan: Plan, request: Request, found: PrimusFacts) -> list[str]:
     outputs = list(dict.fromkeys([*found.experiment.outputs, Path(plan.environ[settings.CACHE_DIR])]))
     # Data is writable because Megatron and Hugging Face keep indexes beside it.
     data = [path for path, exists in found.inputs.items() if exists]

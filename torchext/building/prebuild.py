@@ -1,0 +1,81 @@
+"""A source becomes a pack."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torchext.building.recipes import submit_recipes
+from torchext.building.report import BuildReport
+from torchext.building.session import BuildSession
+from torchext.building.tracing import trace
+from torchext.compiler.foreign_ir import ForeignIr
+from torchext.errors import BuildError
+from torchext.inductor.fleet import fleet
+from torchext.store import Cache, Pack, Store, check_output
+from torchext.targets import Archs, Profile, targets_of
+from torchext.targets.installed import local_software
+from torchext.workloads import ModelSource, SourceOptions, parse_source
+
+Source = ModelSource | ForeignIr | Pack | Cache
+Output = str | os.PathLike[str] | None
+
+
+def prebuild(
+    source: str | Callable[[], Any],
+    archs: Archs | None = None,
+    output: Output = None,
+    *,
+    codegen: str | None = None,
+    jobs: int | None = None,
+    **options: Any,
+) -> BuildReport:
+    """Build the graphs and kernels of `source` for `archs`, into the cache and the pack `output`.
+
+    `source` is "file.py:factory", "module:factory", "hf:NAME" or the factory itself, which returns
+    `(model, example_inputs)`. `options` say how the nodes call the model: see `SourceOptions`.
+    """
+    model = parse_source(source, SourceOptions.parse(**options))
+    return build(model, fleet(archs), output, codegen=codegen, jobs=jobs)
+
+
+def build(source: Source, profiles: Sequence[Profile], output: Output, **how: Any) -> BuildReport:
+    """The stages of a build. `how` is as for `BuildSession`."""
+    check_software(profiles)
+    if output is not None:
+        check_output(output, local_software())
+    with BuildSession(_open_store(source, output), **how) as session:
+        _submit_kernels(session, source, profiles, output)  # they are compiled as they come
+        return session.finish(output, profiles, base=source if isinstance(source, Pack) else None)
+
+
+def check_software(profiles: Sequence[Profile]) -> None:
+    for profile in profiles:
+        if differences := profile.software.differences(local_software()):
+            raise BuildError(
+                f"a pack built here would not serve {profile.name}",
+                evidence=[
+                    f"{what}: the node has {theirs}, and this machine {ours}"
+                    for what, theirs, ours in differences
+                ],
+                hint="build inside the nodes' container image",
+            )
+
+
+def _open_store(source: Source, output: Output) -> Store:
+    if isinstance(source, Cache) and output is None:
+        return Store.open(cache_dir=source.path)  # the cache itself gets the new slices
+    store = Store.open()
+    return Store(store.cache, [source, *store.tiers[:-1]]) if isinstance(source, Pack | Cache) else store
+
+
+def _submit_kernels(
+    session: BuildSession, source: Source, profiles: Sequence[Profile], output: Output
+) -> None:
+    if isinstance(source, ModelSource):
+        if output is not None:
+            session.include_helper()
+        trace(session, profiles, source.run, source.label, source.preload)
+    elif isinstance(source, ForeignIr):
+        session.add_llvm_ir(source, targets_of(profiles))
+    else:
+        submit_recipes(session, source, targets_of(profiles))

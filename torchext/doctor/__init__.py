@@ -1,0 +1,1 @@
+"""What `torchext doctor` finds out and tests."""

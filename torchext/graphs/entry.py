@@ -1,0 +1,182 @@
+"""A stored graph (docs/backend.md): one line of JSON, then a pickle that no device index is written in.
+
+The line says whom the entry serves and is safe to read. The pickle is code.
+"""
+
+import copy
+import io
+import json
+import pickle
+import platform
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchext.graphs.device_index import is_portable, with_index, without_index
+from torchext.graphs.key import GraphKey, hash_of
+from torchext.graphs.layouts import Assumption
+from torchext.needs import private
+
+_FORMAT = 1
+_KERNEL_PATH = re.compile(r"^(\s*# kernel path:).*", re.MULTILINE)
+# Text for logs only. It quotes the model's source and the environment of the process that compiled it.
+_LOGS_OF_ENTRY = ("aot_joint_graph_str", "aot_forward_graph_str", "aot_backward_graph_str")
+_LOGS_OF_GRAPH = ("runnable_graph_str", "inductor_post_grad_graph_str")
+
+
+class Unstorable(Exception):
+    """This graph would not work in another process."""
+
+
+def _vector_isa() -> str:
+    return f"{platform.machine()} {private('_inductor.cpu_vec_isa').pick_vec_isa()}"
+
+
+# What C++ kernels are written for: (the text that shows the dependence, this host's value).
+_HOST: dict[str, tuple[str, Callable[[], object]]] = {
+    "vector instructions": ("at::vec::", _vector_isa),
+    "CPU threads": ("num_threads(", torch.get_num_threads),
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: GraphKey
+    guards: str | None  # an expression over the graph's symbolic sizes
+    conditions: Mapping[str, str]  # what else the code is written for
+    body: bytes
+
+    @classmethod
+    def record(
+        cls, key: GraphKey, result: Any, assumptions: Sequence[Assumption], index: int | None
+    ) -> "Entry":
+        """`result` is AOTAutograd's bundled cache entry, and `index` the device of a graph that has one."""
+        result = _for_storage(result)
+        code = "\n".join(graph.source_code for graph in _graphs(result))
+        if private("_inductor.runtime.cache_dir_utils").cache_dir() in code:
+            raise Unstorable("its code names files in Inductor's cache directory, as cpp_wrapper's does")
+        conditions = {name: str(read()) for name, (sign, read) in _HOST.items() if sign in code}
+        if index is not None and not is_portable(code, index):
+            conditions["device"] = str(index)
+        stream = io.BytesIO()
+        try:
+            with private("utils._python_dispatch")._disable_current_modes():
+                _Pickler(stream, index).dump((result, list(assumptions)))
+        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+            raise Unstorable(f"it cannot be pickled: {error}") from error
+        return cls(key, result.guards_expr or None, conditions, stream.getvalue())
+
+    def unmet_conditions(self, index: int | None) -> Iterator[tuple[str, str, str]]:
+        """(what, here, stored) for each condition that this process does not meet."""
+        for name, stored in self.conditions.items():
+            here = str(index if name == "device" else _HOST[name][1]())
+            if here != stored:
+                yield name, here, stored
+
+    def load(self, index: int | None) -> tuple[Any, list[Assumption]]:
+        """AOTAutograd's cache entry for device `index`, and what it assumes."""
+        with private("utils._python_dispatch")._disable_current_modes():
+            result, assumptions = _Unpickler(io.BytesIO(self.body), index).load()
+        for graph in _graphs(result):
+            # The wrapper's file is named after its text, and one that exists is not written again.
+            graph.cache_key = private("_inductor.codecache").code_hash(graph.source_code)
+            if index is not None and graph.device_idxs:
+                graph.device_idxs = type(graph.device_idxs)([index])
+        metadata = result.runtime_metadata
+        if index is not None and getattr(metadata, "graphsafe_rng_state_index", None) is not None:
+            metadata.graphsafe_rng_state_index = index
+        return result, assumptions
+
+    def store_key(self, assumptions: Sequence[Assumption]) -> str:
+        """Entries for one graph lie side by side when they serve different shapes or nodes."""
+        outcomes = [assumption.outcome for assumption in assumptions]
+        return self.key.prefix + hash_of([self.key.digest, self.guards, self.conditions, outcomes])[:32]
+
+    def to_bytes(self) -> bytes:
+        head = {"format": _FORMAT, "key": self.key.to_json(), "guards": self.guards, "needs": self.conditions}
+        return json.dumps(head, sort_keys=True).encode() + b"\n" + self.body
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Entry | None":
+        """None for bytes that are not an entry of this format."""
+        line, _, body = data.partition(b"\n")
+        try:
+            head = json.loads(line)
+            if head["format"] != _FORMAT or not head["needs"].keys() <= {"device", *_HOST}:
+                return None
+            return cls(GraphKey.from_json(head["key"]), head["guards"], head["needs"], body)
+        except (ValueError, TypeError, KeyError, AttributeError):
+            return None
+
+
+def _graphs(result: Any) -> list[Any]:
+    return [half.result for half in (result.compiled_fw, result.compiled_bw) if half is not None]
+
+
+def _for_storage(result: Any) -> Any:
+    """A copy without live code, Triton's binaries or the traces of this host."""
+    if not all(hasattr(graph, "source_code") for graph in _graphs(result)):
+        raise Unstorable("Inductor did not write a Python wrapper for it")
+    result = copy.copy(result)
+    result.compiled_fw, result.compiled_bw = copy.copy(result.compiled_fw), copy.copy(result.compiled_bw)
+    result.pre_save()
+    for name in _LOGS_OF_ENTRY:
+        setattr(result, name, None)
+    for graph in _graphs(result):
+        graph._triton_bundle = None
+        graph.source_code = _KERNEL_PATH.sub(r"\1", graph.source_code)
+        for name in _LOGS_OF_GRAPH:
+            setattr(graph, name, "")
+    return result
+
+
+class _Pickler(pickle.Pickler):
+    """Leaves out device `index`, and keeps the GPU's constants as CPU data."""
+
+    def __init__(self, stream: io.BytesIO, index: int | None) -> None:
+        super().__init__(stream, protocol=5)
+        self._index = index
+
+    def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
+        if isinstance(value, torch.Tensor):
+            return self._constant(value)
+        if self._index is None:
+            return None
+        if type(value) is str and (neutral := without_index(value, self._index)) != value:
+            return "text", neutral
+        if type(value) is torch.device and value == torch.device("cuda", self._index):
+            return ("device",)
+        return None
+
+    def _constant(self, tensor: Any) -> tuple[Any, ...] | None:
+        if private("_subclasses.fake_tensor").is_fake(tensor):
+            raise Unstorable("it holds a constant whose values are not known")
+        if tensor.device.type != "cuda":
+            return None
+        data = tensor.detach().cpu()
+        if data.stride() != tensor.stride():
+            raise Unstorable("it holds a constant that is not dense")
+        return "constant", data, tensor.device
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, stream: io.BytesIO, index: int | None) -> None:
+        super().__init__(stream)
+        self._index = index or 0
+
+    def find_class(self, module: str, name: str) -> Any:
+        moved = module == "torchext.inductor.graphs.layouts"  # as the earliest packs have it
+        return super().find_class(Assumption.__module__ if moved else module, name)
+
+    def persistent_load(self, saved: tuple[Any, ...]) -> Any:
+        match saved:
+            case ("text", text):
+                return with_index(text, self._index)
+            case ("device",):
+                return torch.device("cuda", self._index)
+            case ("constant", data, device):
+                return data.to(device)
+        raise pickle.UnpicklingError(f"unknown reference {saved[0]!r}")

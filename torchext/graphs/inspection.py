@@ -1,0 +1,86 @@
+"""What can be read off a graph as Dynamo hands it over."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+
+def all_nodes(gm: Any) -> Iterator[Any]:
+    """The nodes of the graph and of its subgraphs."""
+    for module in gm.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            yield from module.graph.nodes
+
+
+def all_tensors(gm: Any, example_inputs: Sequence[Any]) -> Iterator[Any]:
+    for value in (*example_inputs, *(node.meta.get("example_value") for node in all_nodes(gm))):
+        leaves = pytree.tree_leaves(value) if isinstance(value, list | tuple | dict) else [value]
+        yield from (leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
+
+
+def gpu_indices(gm: Any, example_inputs: Sequence[Any]) -> list[int]:
+    devices = {tensor.device for tensor in all_tensors(gm, example_inputs)}
+    return sorted({device.index or 0 for device in devices if device.type == "cuda"})
+
+
+def may_depend_on_rank(gm: Any, example_inputs: Sequence[Any]) -> bool:
+    """Tracing a distributed tensor, or bucketing collectives, writes the rank into the code."""
+    modules = {type(tensor).__module__ for tensor in all_tensors(gm, example_inputs)}
+    return any(module.startswith("torch.distributed") for module in modules) or any(
+        "c10d" in str(node.target) for node in all_nodes(gm) if node.op == "call_function"
+    )
+
+
+def overlapping(inputs: Sequence[Any]) -> list[list[tuple[int, str]]]:
+    """Each set of inputs whose memory may overlap, as their positions and storage offsets."""
+    spans = []
+    for position, value in enumerate(inputs):
+        if type(value) is torch._subclasses.FakeTensor and value.layout == torch.strided:
+            start = _hint(value.storage_offset())
+            steps = (
+                (_hint(n) - 1) * _hint(step) for n, step in zip(value.shape, value.stride(), strict=True)
+            )
+            span = (start * value.element_size(), (start + sum(steps) + 1) * value.element_size())
+            spans.append((value.untyped_storage()._cdata, *span, position))
+    groups: list[list[tuple[int, str]]] = []
+    reached = (0, 0)
+    for storage, start, end, position in sorted(spans):
+        if (storage, start) >= reached:
+            groups.append([])
+        groups[-1].append((position, str(inputs[position].storage_offset())))
+        reached = max(reached, (storage, end))
+    return sorted(sorted(group) for group in groups if len(group) > 1)
+
+
+def _hint(size: Any) -> int:
+    """A size's value in this call, read without adding a guard. One that data decides counts as 1."""
+    return size if isinstance(size, int) else int(1 if size.node.hint is None else size.node.hint)
+
+
+def operations(gm: Any) -> list[str]:
+    """The names of the functions and methods that the graph calls."""
+    targets = {node.target for node in all_nodes(gm) if node.op in ("call_function", "call_method")}
+    return sorted({_name(target) for target in targets})
+
+
+def _name(target: Any) -> str:
+    return target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__)
+
+
+def graph_name() -> str:
+    """The Python function that Dynamo is compiling: `forward (model.py:12)`."""
+    try:
+        code = torch._guards.TracingContext.try_get().traced_code[0]
+    except (AttributeError, IndexError):
+        return "a function"
+    return f"{code.co_name} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
+
+
+def input_names(gm: Any) -> list[str]:
+    """Where Dynamo found each input: `L['x']`."""
+    placeholders = gm.graph.find_nodes(op="placeholder")
+    names = (getattr(getattr(node, "_dynamo_source", None), "name", node.name) for node in placeholders)
+    return [str(name() if callable(name) else name) for name in names]

@@ -1,0 +1,64 @@
+"""`torchext.enable`: the Triton hook, with Inductor's side of it once Inductor is in use."""
+
+from torchext import needs
+from torchext._imports import when_imported
+from torchext.inductor import aoti, cached_kernels, compile_pool, templates, tuning
+from torchext.patching import Patches
+from torchext.serving import hook
+
+_inductors = Patches()
+
+
+class Hook:
+    """Serving stays on until `disable()`, or until the end of a `with` block."""
+
+    def __init__(self, patches: Patches) -> None:
+        self._patches = patches
+
+    def disable(self) -> None:
+        """Kernels that were served stay loaded, and children that were started stay served."""
+        self._patches.undo()
+
+    def __enter__(self) -> "Hook":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.disable()
+
+
+def enable(packs: hook.Packs | None = None, strict: bool | None = None) -> Hook:
+    """Serve every Triton compile for an AMD GPU, in this process and its children, from packs and the cache.
+
+    `packs` are paths, URLs or read-only caches, and default to TORCHEXT_PACKS. With `strict`, which defaults
+    to TORCHEXT_STRICT, a miss raises `StrictMiss`. The result has `disable()` and is a context manager.
+    """
+    with Patches() as patches:
+        patches.on_undo((afterwards := Patches()).undo)
+
+        def join_inductor() -> None:
+            _patch_inductor()
+            afterwards.on_undo(_patch_inductor)  # an enclosing enable() takes over, with its own strictness
+
+        hook.serve_packs(patches, packs, strict)
+        patches.on_undo(when_imported("torch._inductor.async_compile", join_inductor))
+        return Hook(patches.keep())
+
+
+def _patch_inductor() -> None:
+    """For the active server, if any: every kernel reaches it, and every strict miss its caller."""
+    global _inductors
+    _inductors.undo()
+    if (server := hook.active()) is None or server.is_recorder:
+        return
+    features = {
+        needs.COMPILE_PROCESSES: compile_pool.patch,
+        needs.WARM_RECORDING: cached_kernels.patch,
+        needs.WINNERS: tuning.patch,
+        needs.AOTI_KERNELS: aoti.patch,
+        **({needs.STRICT_TEMPLATES: templates.patch} if server.strict else {}),
+    }
+    with Patches() as patches:
+        for feature, patch in features.items():
+            if feature.is_available(server.strict):
+                patch(patches)
+        _inductors = patches.keep()

@@ -1,0 +1,66 @@
+"""Hits, builds and misses."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from torchext.job import journal
+from torchext.job.misses import Miss
+
+
+@dataclass(frozen=True)
+class Stats:
+    hits: int  # kernels served from a pack or a cache
+    builds: int  # kernels compiled for this GPU; a miss whose kernel another process built is not one
+    misses: Mapping[str, int]  # kernels, by reason
+    graph_hits: int
+    graph_misses: Mapping[str, int]
+    details: tuple[Miss, ...]  # each distinct miss
+
+    @classmethod
+    def of(cls, events: Iterable[journal.Event]) -> "Stats":
+        counts = Counter(events)
+        misses = {Miss(*event[1:]): count for event, count in counts.items() if event[0] == "miss"}
+
+        def total(what: str, kind: str) -> int:
+            return sum(count for event, count in counts.items() if event[:2] == (what, kind))
+
+        def by_reason(kind: str) -> dict[str, int]:
+            reasons = Counter[str]()
+            for miss, count in misses.items():
+                reasons[miss.reason] += count if miss.kind == kind else 0
+            return dict((+reasons).most_common())
+
+        kernels = (total("hit", "kernel"), total("build", "kernel"), by_reason("kernel"))
+        return cls(*kernels, total("hit", "graph"), by_reason("graph"), tuple(misses))
+
+    def summary(self) -> str:
+        line = f"kernels: {_counts(self.hits, self.misses)}, {self.builds} built"
+        if self.graph_hits or self.graph_misses:
+            line += f"; graphs: {_counts(self.graph_hits, self.graph_misses)}"
+        return line
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        return "\n  ".join([self.summary(), *map(str, self.details)])
+
+
+def _counts(hits: int, misses: Mapping[str, int]) -> str:
+    reasons = ", ".join(f"{count} {reason}" for reason, count in misses.items())
+    return f"{hits} hit, {sum(misses.values())} missed" + (f" ({reasons})" if reasons else "")
+
+
+def stats() -> Stats:
+    """The hits, builds and misses of this process and of its children, such as Inductor's compile workers."""
+    return Stats.of(journal.own_events())
+
+
+def count_hit(kind: str, name: str) -> None:
+    journal.write("hit", kind, name)
+
+
+def count_build(kind: str, name: str) -> None:
+    journal.write("build", kind, name)

@@ -1,0 +1,1 @@
+"""`FatKernel`, and the HIP runtime that launches it."""

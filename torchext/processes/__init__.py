@@ -1,0 +1,17 @@
+"""The one way to start a child, hear from it, time it out and end it. None outlives this process."""
+
+from torchext.processes.child import Child, send
+from torchext.processes.scratch import Scratch
+from torchext.processes.supervision import fill_standard_streams, stop_children, usable_cores
+from torchext.processes.tools import first_lines, run_tool
+
+__all__ = [
+    "Child",
+    "Scratch",
+    "fill_standard_streams",
+    "first_lines",
+    "run_tool",
+    "send",
+    "stop_children",
+    "usable_cores",
+]

@@ -1,0 +1,228 @@
+"""A Python process that runs functions for its parent.
+
+They talk over a `multiprocessing` connection. The parent sends `(function, arguments)`. The child answers
+with any number of `("message", value)`, then `("result", value)`, `("error", ours)` or `("raised", text)`.
+Unlike multiprocessing's own processes, it does not run the user's main module again.
+"""
+
+import faulthandler
+import math
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import recv_handle, send_handle
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar, cast
+
+from torchext import errors, settings
+from torchext.errors import BuildError, Explained
+from torchext.files import memory_file
+from torchext.processes.scratch import Scratch
+from torchext.processes.supervision import describe_exit, failure, fill_standard_streams, supervised
+
+_T = TypeVar("_T")
+_SILENCES_WHILE_BUSY = 8
+_LINES_SHOWN = 12
+# For a Python that may not have torchext. A checkout in its directory must not stand in for a package.
+_ANSWERING = """
+import sys
+sys.path[:] = [entry for entry in sys.path if entry]
+import multiprocessing.connection, os, resource
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+def answer(value, parent=multiprocessing.connection.Connection(int(sys.argv.pop()))):
+    parent.send(("result", value))
+    os._exit(0)
+"""
+
+_parent: Connection
+_sending = threading.Lock()
+
+
+def last_words(output: str) -> list[str]:
+    """The end of a log, or the start of a stack from faulthandler, whose innermost frame comes first."""
+    lines = [line[:200] for line in output.splitlines() if line.strip()]
+    stacks = [at for at, line in enumerate(lines) if line.endswith("(most recent call first):")]
+    start = max(stacks[-1] - _LINES_SHOWN // 3 if stacks else len(lines) - _LINES_SHOWN, 0)
+    return [line for line in lines[start : start + _LINES_SHOWN] if not line.startswith("Extension modules")]
+
+
+class Child:
+    """Start it in one of three ways. If it dies or hangs, a BuildError has `label` and its output."""
+
+    def __init__(self, label: str, quote: Callable[[str], list[str]] = last_words) -> None:
+        fill_standard_streams()
+        self.label, self._quote = label, quote
+        self._resources, self._turn = ExitStack(), threading.Lock()
+        self._connection, self._theirs = map(self._resources.enter_context, Pipe())
+        with memory_file(b"") as path:
+            self._output = self._resources.enter_context(path.open("a+b", 0))
+        self._reap: Callable[[], int]
+        self.pid, self.is_alive = 0, False
+
+    def __enter__(self) -> "Child":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def start(self, variables: Mapping[str, str | None] = {}, *, scratch: bool = True) -> "Child":
+        """On this import path, outside the hook and the job. `scratch` is a TMPDIR that goes with it."""
+        environ = {name: value for name, value in os.environ.items() if not name.startswith("_TORCHEXT_")}
+        if scratch:
+            self._resources.callback((directory := Scratch()).close)
+            environ["TMPDIR"] = str(directory.path)
+        chosen = {**environ, settings.ENABLE: "0", **variables}
+        path = [*map(str, sys.path)]
+        code = f"import sys; sys.path[:] = {path!a}; from {__name__} import serve; serve(sys.argv.pop())"
+        return self._start([sys.executable, "-c", code], {k: v for k, v in chosen.items() if v is not None})
+
+    def start_script(self, python: str, script: str, *arguments: str) -> "Child":
+        """In any Python. The script passes its result to `answer`, for `result` to return."""
+        return self._start([python, "-c", _ANSWERING + script, *arguments], os.environ)
+
+    def fork_from(self, other: "Child") -> "Child":
+        """As a copy of another child, with all that it has imported. It ends with that one at the latest."""
+        with other._turn, self._theirs:
+            with suppress(OSError):
+                other._connection.send((_fork, ()))
+                for handle in (self._theirs, self._output):
+                    send_handle(other._connection, handle.fileno(), other.pid)
+            self.pid = other.result()
+        self._reap = lambda: os.waitstatus_to_exitcode(other.call(os.waitpid, self.pid, 0)[1])
+        self.is_alive = True
+        return self
+
+    def _start(self, command: list[str], environ: Mapping[str, str]) -> "Child":
+        streams = {"stdin": subprocess.DEVNULL, "stdout": self._output, "stderr": self._output}
+        with self._theirs:
+            theirs = self._theirs.fileno()
+            child = supervised([*command, str(theirs)], [theirs], env=environ, **streams)
+            try:
+                process = self._resources.enter_context(child)
+            except OSError as error:
+                self.close()
+                raise BuildError(f"{self.label} cannot be started: {error.strerror}") from None
+        self.pid, self._reap, self.is_alive = process.pid, process.wait, True
+        return self
+
+    def kill(self) -> None:
+        """Any thread may call this. A call that is under way then fails."""
+        with suppress(ProcessLookupError):
+            if self.is_alive:
+                (os.killpg if os.getpgid(self.pid) == self.pid else os.kill)(self.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        with self._resources, suppress(BuildError):  # a fork's original may be gone
+            if self.is_alive:
+                self.kill()
+                self._wait()
+
+    def _wait(self) -> int:
+        self.is_alive = False
+        return self._reap()
+
+    def call(self, function: Callable[..., _T], *arguments: Any, **waiting: Any) -> _T:
+        """Its result, or its error where that is one of ours. `waiting` is as for `result`."""
+        with self._turn:
+            with suppress(ConnectionError):  # `result` tells how it died
+                self._connection.send((function, arguments))
+            try:
+                return cast(_T, self.result(**waiting))
+            finally:
+                os.truncate(self._output.fileno(), 0)
+
+    def result(
+        self, on_message: Callable[[Any], object] = id, silent: float = math.inf, total: float = math.inf
+    ) -> Any:
+        """`silent` is the seconds allowed between messages; one that computes gets several times as many."""
+        deadline = time.monotonic() + total
+        while True:
+            kind, value = self._receive(silent, total, deadline)
+            if kind == "result":
+                return value
+            if kind != "message":
+                raise value if kind == "error" else self._failure(f"failed with {value}")
+            on_message(value)
+
+    def _receive(self, silent: float, total: float, deadline: float) -> Any:
+        heard, silences = time.monotonic(), 1
+        with suppress(EOFError, OSError):
+            while time.monotonic() < deadline:
+                state = self._state()  # a fork of its own may keep the connection open
+                if self._connection.poll(0 if state == "Z" else min(silent, 0.5)):
+                    return self._connection.recv()
+                if state == "Z":
+                    raise EOFError
+                if time.monotonic() > heard + silences * silent:
+                    if state != "R" or silences == _SILENCES_WHILE_BUSY:
+                        raise self._hung(f"hung (no progress for {silences * silent:g} s)")
+                    silences += 1
+            raise self._hung(f"did not finish in {total:g} s")
+        raise self._failure(describe_exit(self._wait()))
+
+    def _state(self) -> str:
+        with suppress(OSError, IndexError):
+            return Path(f"/proc/{self.pid}/stat").read_text("latin-1").rpartition(")")[2].split()[0]
+        return ""
+
+    def _hung(self, how: str) -> BuildError:
+        os.kill(self.pid, signal.SIGUSR1)
+        time.sleep(0.5)  # for faulthandler to write the stack
+        self.kill()
+        self._wait()
+        return self._failure(how)
+
+    def _failure(self, how: str) -> BuildError:
+        self._output.seek(0)
+        return failure(f"{self.label} {how}", self._quote(self._output.read().decode(errors="replace")))
+
+
+def send(message: Any) -> None:
+    """In a child, from any thread: hands `message` to the caller's `on_message`. It is a sign of life."""
+    with _sending:
+        _parent.send(("message", message))
+
+
+def serve(descriptor: int | str) -> NoReturn:
+    """A child's main function. It leaves without finalizers, which a fork shares with its original."""
+    global _parent
+    _parent = Connection(int(descriptor))
+    os.set_inheritable(_parent.fileno(), False)
+    faulthandler.enable(all_threads=False)
+    faulthandler.register(signal.SIGUSR1, all_threads=False)
+    try:
+        while True:
+            reply = _answer(*_parent.recv())
+            with _sending:
+                _parent.send(reply)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    os._exit(1)
+
+
+def _answer(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[str, Any]:
+    try:
+        return "result", function(*arguments)
+    except Explained as error:  # as a class that the parent can load without importing torch
+        kind = next(base for base in type(error).__mro__ if base.__module__ == errors.__name__)
+        return "error", kind(error.message, evidence=error.evidence, hint=error.hint)
+    except Exception as error:
+        return "raised", f"{type(error).__name__}: {error}"
+
+
+def _fork() -> int:
+    connection, output = recv_handle(_parent), recv_handle(_parent)
+    if (pid := os.fork()) == 0:
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        _parent.close()
+        serve(connection)
+    os.close(connection)
+    os.close(output)
+    return pid

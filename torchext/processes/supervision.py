@@ -1,0 +1,92 @@
+"""Starting a process so that it, and all that it starts, ends when its parent does."""
+
+import fcntl
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from subprocess import Popen
+from typing import Any, BinaryIO
+
+from torchext.errors import BuildError
+
+# A new session would also get a share of the CPU of its own, whatever its priority.
+_OWN_GROUP: dict[str, Any] = (
+    {"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True}
+)
+_FULL = 4 << 20  # bytes left
+_lifelines: set[BinaryIO] = set()
+
+# Forks wait for it: one would keep a starting process's pipes open, and `Popen` waiting.
+starting = threading.RLock()
+
+
+@contextmanager
+def supervised(command: Sequence[str], keep: Sequence[int] = (), **options: Any) -> Iterator[Any]:
+    """A `Popen` in its own process group, which Ctrl-C does not reach. It keeps the descriptors `keep`.
+
+    The kernel kills the group when a pipe that only this process writes to is closed: at the end of the
+    block, or when this process dies in any way.
+    """
+    fill_standard_streams()
+    with ExitStack() as stack:
+        with starting:
+            theirs, ours = os.pipe()
+            stack.callback(os.close, theirs)
+            _lifelines.add(lifeline := stack.enter_context(open(ours, "wb", 0)))
+            stack.callback(_lifelines.discard, lifeline)
+            process = stack.enter_context(Popen(command, pass_fds=[theirs, *keep], **_OWN_GROUP, **options))
+        stack.callback(process.kill)
+        stack.callback(lifeline.close)
+        fcntl.fcntl(theirs, fcntl.F_SETOWN, -process.pid)
+        fcntl.fcntl(theirs, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(theirs, fcntl.F_SETFL, os.O_ASYNC)
+        yield process
+
+
+def stop_children() -> None:
+    """Ends every supervised process. In a fork, which does not own them, it lets go of them."""
+    for lifeline in list(_lifelines):
+        lifeline.close()
+
+
+os.register_at_fork(
+    before=starting.acquire, after_in_parent=starting.release, after_in_child=starting.release
+)
+os.register_at_fork(after_in_child=stop_children)
+
+
+def fill_standard_streams() -> None:
+    """Where one is closed, the next file opened would take its place and get what is printed."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+
+
+def failure(message: str, output: Iterable[str]) -> BuildError:
+    """A child's. A linker that runs out of room dies of a bus error, and says nothing."""
+    with suppress(OSError):
+        if shutil.disk_usage(directory := tempfile.gettempdir()).free < _FULL:
+            hint = "make room there, or name another in TMPDIR"
+            return BuildError(f"the temporary directory, {directory}, is full", hint=hint)
+    hint = "it may have run out of memory; -j 1 runs one process at a time"
+    return BuildError(message, evidence=output, hint=hint if message.endswith(describe_exit(-9)) else None)
+
+
+def usable_cores() -> int:
+    """The affinity mask, or a container's CPU quota where that is less."""
+    cores = len(os.sched_getaffinity(0))
+    with suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as limit:
+        quota, period = map(int, limit.read().split())
+        cores = min(cores, max(1, -(-quota // period)))
+    return cores

@@ -1,1 +1,0 @@
-"""Serving, loading and launching kernels on a node."""

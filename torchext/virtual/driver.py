@@ -1,0 +1,89 @@
+"""Patch group: Triton's active driver describes the profile, loads by reading, and launches nothing."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
+from triton.backends import backends
+from triton.backends.amd.driver import HIPDriver
+from triton.backends.driver import GPUDriver
+
+from torchext.patching import Patches, expect
+from torchext.processes import send
+from torchext.targets import Profile
+from torchext.virtual import memory
+from torchext.virtual.properties import current_properties
+from torchext.virtual.stand_ins import GUESSED_TIME
+
+
+class _Runtime:
+    """Stands for the C helper that Triton builds against HIP."""
+
+    def get_device_properties(self, device: int) -> dict[str, Any]:
+        properties = current_properties()
+        return {
+            "arch": properties.gcnArchName,
+            "warpSize": properties.warp_size,
+            "max_shared_mem": properties.shared_memory_per_block,
+            "max_num_regs": properties.regs_per_multiprocessor,
+            "multiprocessor_count": properties.multi_processor_count,
+            "max_threads_per_sm": properties.max_threads_per_multi_processor,
+            "sm_clock_rate": properties.clock_rate,
+            "mem_clock_rate": properties.memory_clock_rate,
+            "mem_bus_width": properties.memory_bus_width,
+            "cooperativeLaunch": 1,
+        }
+
+    def load_binary(self, name: str, code: bytes, lds: int, device: int) -> tuple[int, int, int, int, int]:
+        """Handles, registers, spills and the largest block. HIP reads the last three from the same place."""
+        from torchext.bundle import CodeObject
+
+        kernel = CodeObject.parse(code).kernel(name)
+        return 1, 1, kernel.vgprs, kernel.private_bytes // 4, kernel.max_workgroup_size
+
+    def unload_module(self, module: int) -> None:
+        pass
+
+
+class _Launcher:
+    def __init__(self, source: Any, metadata: Any) -> None:
+        pass
+
+    def __call__(self, *args: Any) -> None:
+        for argument in args:
+            memory.forget(argument)
+
+
+def _benchmark(call: Callable[[], Any], *, quantiles: Sequence[float] | None = None, **_: Any) -> Any:
+    call()  # an autotuner's candidate is compiled by its first launch
+    send(None)
+    return GUESSED_TIME if quantiles is None else [GUESSED_TIME] * len(quantiles)
+
+
+class VirtualDriver(HIPDriver):  # type: ignore[misc]
+    def __init__(self) -> None:
+        GPUDriver.__init__(self)
+        self.utils = _Runtime()
+        self.launcher_cls = _Launcher
+
+    def get_benchmarker(self) -> Callable[..., Any]:
+        return _benchmark
+
+
+def install(patches: Patches) -> None:
+    # Triton's NVIDIA driver may look for the hardware itself, and Inductor takes the first that is active.
+    for name, backend in backends.items():
+        patches.set(backend.driver, "is_active", staticmethod(lambda active=name == "amd": active))
+    driver = VirtualDriver()
+    patches.set(triton.runtime.driver, "_default", driver)
+    patches.set(triton.runtime.driver, "_active", driver)
+
+
+def check(profile: Profile) -> None:
+    from torch._inductor.runtime.triton_helpers import set_driver_to_gpu
+
+    set_driver_to_gpu()
+    target = triton.runtime.driver.active.get_current_target()
+    expect("Triton's target", (target.backend, target.arch), ("hip", profile.target))
+    expect("torch's view of Triton", torch.utils._triton.has_triton(), True)

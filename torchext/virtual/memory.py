@@ -1,0 +1,106 @@
+"""Tensors on the virtual GPU: ordinary `cuda` tensors whose addresses lead nowhere.
+
+Dynamo therefore sees the Tensor and Parameter objects that it sees on a node, and a model of any size
+takes no memory. A storage may have known values, held on the host. Inductor reads those of constants.
+"""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torchext.targets.installed import is_rocm_torch
+
+_VALUES = "_torchext_values"
+_ALIGNMENT = 512  # the caching allocator's
+_DLPACK_CUDA, _DLPACK_ROCM = 2, 10
+_CAPSULE_NAME = b"dltensor"
+
+_next_address = 1 << 60  # outside every address space, so a stray read faults instead of finding zeros
+_lock = threading.RLock()
+
+
+class _DLTensor(ctypes.Structure):
+    """DLPack's DLManagedTensor: the one way that every build of torch adopts a foreign pointer."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_index", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("dtype", ctypes.c_uint32),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+        ("context", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+    )
+
+
+_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
+_open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+@functools.cache
+def _descriptor(dtype: Any) -> _DLTensor:
+    """Kept for good: torch looks at its null deleter whenever it frees a tensor."""
+    capsule = torch._C._to_dlpack(torch.empty(0, dtype=dtype, device="cpu"))
+    code = _DLTensor.from_address(_open_capsule(capsule, _CAPSULE_NAME)).dtype
+    return _DLTensor(device_type=_DLPACK_ROCM if is_rocm_torch() else _DLPACK_CUDA, dtype=code)
+
+
+def allocate(size: Sequence[int], stride: Sequence[int], dtype: Any, index: int | None = None) -> Any:
+    """A new tensor with unknown values."""
+    global _next_address
+    descriptor = _descriptor(dtype)
+    with _lock:
+        descriptor.data = _next_address
+        descriptor.device_index = torch.accelerator.current_device_index() if index is None else index
+        descriptor.rank = len(size)
+        descriptor.shape = (ctypes.c_int64 * len(size))(*size)
+        descriptor.strides = (ctypes.c_int64 * len(size))(*stride)
+        tensor = torch._C._from_dlpack(_new_capsule(ctypes.addressof(descriptor), _CAPSULE_NAME, None))
+        _next_address += (tensor.untyped_storage().nbytes() // _ALIGNMENT + 1) * _ALIGNMENT
+    return tensor
+
+
+def allocate_storage(size: int, index: int | None = None) -> Any:
+    return allocate([size], [1], torch.uint8, index).untyped_storage()
+
+
+def is_virtual(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_cuda
+
+
+def is_known(tensor: Any) -> bool:
+    return tensor.numel() == 0 or hasattr(tensor.untyped_storage(), _VALUES)
+
+
+def fills_storage(tensor: Any) -> bool:
+    return bool(tensor.nbytes == tensor.untyped_storage().nbytes())
+
+
+def values(tensor: Any) -> Any:
+    """A CPU tensor with the same layout, through which the values are read and written.
+
+    The caller writes them all, unless they were known.
+    """
+    storage = tensor.untyped_storage()
+    if not hasattr(storage, _VALUES):
+        setattr(storage, _VALUES, torch.zeros(storage.nbytes(), dtype=torch.uint8, device="cpu"))
+    host = getattr(storage, _VALUES).untyped_storage()
+    view = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    return view.set_(host, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def forget(value: Any) -> None:
+    """`value`, if it is a tensor, was written by something that the virtual GPU does not compute."""
+    if is_virtual(value):
+        vars(value.untyped_storage()).pop(_VALUES, None)

@@ -1,0 +1,133 @@
+"""How a source's model is built and called."""
+
+import ast
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from torchext.errors import UsageError, did_you_mean
+
+MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+DYNAMIC = ("auto", "none", "all", "batch", "seq")
+DEFAULT_TOKENS = 128
+HF_ONLY = ("batch_sizes", "seq_lens", "decode", "model_class", "trust_remote_code")
+NO_LITERAL = (MemoryError, RecursionError, SyntaxError, TypeError, ValueError)  # from ast.literal_eval
+
+_HALVES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16"}
+_DTYPES = {**_HALVES, "fp32": "float32", "float": "float32", "fp64": "float64", "double": "float64"}
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    dtype: str | None = None
+    batch_sizes: tuple[int, ...] = ()
+    seq_lens: tuple[int, ...] = ()
+    dynamic: tuple[str, ...] = ("auto",)
+    mode: str = "default"
+    inference_mode: bool = False
+    train: bool = False
+    autocast: str | None = None
+    optimizer: str | None = None
+    decode: int | None = None
+    model_class: str | None = None
+    trust_remote_code: bool = False
+    options: Mapping[str, Any] | None = None  # Inductor's
+
+    @classmethod
+    def parse(cls, **given: Any) -> "SourceOptions":
+        """Options from a command line or from keyword arguments. None stands for the default."""
+        known = [field.name for field in fields(cls)]
+        for name in given:
+            _choice("option", name, known)
+        values = {name: _PARSERS[name](value) for name, value in given.items() if value is not None}
+        options = cls(**values)
+        options._check()
+        return options
+
+    def _check(self) -> None:
+        if self.optimizer and not self.train:
+            raise UsageError("an optimizer step needs gradients", hint="add --train")
+        if self.train and (self.decode or self.inference_mode):
+            raise UsageError("training excludes --decode and --inference-mode", hint="build them one by one")
+        if len(self.dynamic) != 1 and set(self.dynamic) != {"batch", "seq"}:
+            raise UsageError("dynamic takes one of auto, none and all, or the dimensions batch and seq")
+        if self.decode and self.decode < (longest := max(self.seq_lens, default=DEFAULT_TOKENS)) + 2:
+            raise UsageError(
+                f"a cache of {self.decode} tokens leaves no room to decode after {longest}",
+                hint="raise --decode, or lower --seq-len",
+            )
+
+
+def parse_optimizer(text: str) -> tuple[str, dict[str, Any]]:
+    """The class name and the arguments in "AdamW" or "AdamW(lr=3e-4)"."""
+    try:
+        node = ast.parse(str(text).strip(), mode="eval").body
+        if isinstance(node, ast.Name):
+            return node.id, {}
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and not node.args:
+            return node.func.id, {str(item.arg): ast.literal_eval(item.value) for item in node.keywords}
+    except NO_LITERAL:
+        pass
+    raise UsageError(
+        f"cannot read the optimizer {text!r}", hint="write it as 'AdamW(lr=3e-4, weight_decay=0.1)'"
+    )
+
+
+def _optimizer(text: str) -> str:
+    parse_optimizer(text)
+    return text
+
+
+def _choice(what: str, name: str, known: Iterable[str]) -> str:
+    if name not in (known := list(dict.fromkeys(known))):
+        hint = did_you_mean(name, known) or f"choose from {', '.join(known)}"
+        raise UsageError(f"unknown {what} {name!r}", hint=hint)
+    return name
+
+
+def _words(value: Any) -> list[str]:
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return [word for item in value for word in _words(item)]
+    return re.findall(r"[^\s,;\[\]()]+", str(value).lower())
+
+
+def _sizes(what: str, value: Any) -> tuple[int, ...]:
+    words = _words(value)
+    if not words or not all(word.isdecimal() and int(word) > 0 for word in words):
+        raise UsageError(f"{what} must be positive whole numbers, not {','.join(words)!r}")
+    return tuple(dict.fromkeys(map(int, words)))
+
+
+def _cache_length(value: Any) -> int:
+    length, *more = _sizes("cache lengths", value)
+    if more:
+        raise UsageError("decode takes one cache length", hint="build each into the same pack")
+    return length
+
+
+def _dtype(value: Any, aliases: dict[str, str]) -> str:
+    name = str(value).strip().lower().removeprefix("torch.")
+    return _choice("dtype", aliases.get(name, name), aliases.values())
+
+
+def _dynamic(value: Any) -> tuple[str, ...]:
+    aliases = {"true": "all", "false": "none", "sequence": "seq"}
+    return tuple(dict.fromkeys(_choice("dynamic setting", aliases.get(w, w), DYNAMIC) for w in _words(value)))
+
+
+_PARSERS: dict[str, Any] = {
+    "dtype": lambda value: _dtype(value, _DTYPES),
+    "batch_sizes": lambda value: _sizes("batch sizes", value),
+    "seq_lens": lambda value: _sizes("sequence lengths", value),
+    "dynamic": _dynamic,
+    "mode": lambda value: _choice("mode", str(value).strip().lower().replace("_", "-"), MODES),
+    "inference_mode": bool,
+    "train": bool,
+    "autocast": lambda value: _dtype(value, _HALVES),
+    "optimizer": _optimizer,
+    "decode": _cache_length,
+    "model_class": str,
+    "trust_remote_code": bool,
+    "options": dict,
+}
