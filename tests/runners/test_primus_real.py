@@ -38,7 +38,7 @@ STAND_INS = {
     # As in a container, none of the caller's variables gets through.
     "docker": """echo "docker $*"; while [ "$1" != /bin/bash ]; do
         [ "$1" != --env-file ] || for name in $(cat "$2"); do kept+=("$name=${!name}"); done; shift
-    done; exec env -i PATH="$PATH" HOME="$HOME" "${kept[@]}" "$@"
+    done; exec env -i PATH="$PATH" HOME="$HOME" ROCM_HOME="$ROCM_HOME" "${kept[@]}" "$@"
     """,
     "srun": 'until [ -f "$1" ]; do shift; done; SLURM_NODELIST=localhost SLURM_JOB_ID=1 exec bash "$@"',
     "torchrun": 'echo "torchrun $*"; env | sed "s/^/seen /"',
@@ -63,7 +63,9 @@ def system(tmp_path):
     (tmp_path / ".primus.yaml").write_text(defaults)
     for name, script in STAND_INS.items():
         write_program(tmp_path / "bin" / name, script, "/bin/bash")  # Primus exports functions
-    return node("mi300x", PATH=f"{tmp_path}/bin:{os.defpath}", HOME=str(tmp_path), PRIMUS_PATH=str(home))
+    (tmp_path / "lib").mkdir()  # Primus stops where it finds no ROCm
+    homes = {"HOME": str(tmp_path), "ROCM_HOME": str(tmp_path), "PRIMUS_PATH": str(home)}
+    return node("mi300x", PATH=f"{tmp_path}/bin:{os.defpath}", **homes)
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
