@@ -93,6 +93,10 @@ def stand_in_for_libraries():
             found,
         )
 
+    # Inductor prints each constant, which would take eager kernels that compute.
+    printed = torch._tensor_str._tensor_str
+    torch._tensor_str._tensor_str = lambda tensor, indent: printed(tensor.cpu(), indent)
+
     library = torch.library.Library("aten", "IMPL")
     library.impl("convolution", forward, "CUDA")
     library.impl("convolution_backward", backward, "CUDA")
@@ -107,11 +111,8 @@ def serve(name, *flags):
         model.cuda().train(train)
     if "ck" in flags:  # the CUDA wheel cannot be set to it
         torch._C._get_rocm_fa_preferred_backend = lambda: torch._C._ROCmFABackend.Ck
-    if "inductor" in flags:  # its cache prints each constant, which takes eager kernels that compute
-        compiled = torch.compile(model, options={"fx_graph_cache": False})
-    else:
-        mode = "reduce-overhead" if "overhead" in flags else None
-        compiled = torch.compile(model, backend="multiarch", mode=mode)
+    backend = "inductor" if "inductor" in flags else "multiarch"
+    compiled = torch.compile(model, backend=backend, mode="reduce-overhead" if "overhead" in flags else None)
     for arguments in 3 * (inputs if isinstance(inputs, list) else [(inputs,)]):
         autocast = torch.autocast("cuda", torch.bfloat16, enabled="autocast" in flags)
         with torch.set_grad_enabled(train), autocast:
