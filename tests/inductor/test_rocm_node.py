@@ -10,6 +10,7 @@ from support.fake_hip import MI250, MI300X
 from support.node import PROGRAMS, RocmNode
 from torchext import needs
 from torchext.bundle import CodeObject
+from torchext.compiler.recipe import Recipe
 from torchext.store import open_pack
 
 RELEASE = "36182c0"  # the first commit whose packs must go on hitting
@@ -79,6 +80,13 @@ def test_the_pack_and_its_winners_serve_any_figure_for_registers(pack, started):
     old = RocmNode(pack.parent, [OLD_MI300X])
     assert_served(old.start("inference", pack=f"{pack},{scant.cache}"))
     assert old.calls("hipEventElapsedTime") == []
+
+
+def test_a_block_that_each_graph_halves_again_is_in_the_pack_down_to_the_smallest(pack):
+    store = open_pack(pack)
+    kernels = [Recipe.from_bytes(store.get("recipes", key)).identity for key in store.keys("recipes")]
+    blocks = {each.specialisation["R0_BLOCK"] for each in kernels if "red_fused_var" in each.name}
+    assert blocks >= {"2048", "1024", "512", "256", "128", "64"}
 
 
 def test_another_attention_library_is_a_miss_that_names_it(pack):

@@ -99,15 +99,16 @@ def _configs_asked_for(kernel: Any, step: Callable[[Any], object]) -> list[Any]:
     """What `step` would compile next, if each config of `kernel` took more registers than the GPU has."""
     asked = []
 
-    def result(config: Any, registers: int | None) -> Any:
-        return SimpleNamespace(config=config, kernel=SimpleNamespace(n_regs=registers), make_launcher=dict)
+    def result(config: Any) -> Any:
+        binary = SimpleNamespace(n_regs=_MOST_REGISTERS)
+        return SimpleNamespace(config=config, kernel=binary, make_launcher=dict)
 
     def compile_config(config: Any) -> Any:
         asked.append(config)
-        return result(config, None)
+        return result(config)
 
     trial = copy.copy(kernel)
-    trial.compile_results = [result(config, _MOST_REGISTERS) for config in kernel.configs]
+    trial.compile_results = [*map(result, kernel.configs)]
     trial.device_props = kernel.device_props._replace(regs_per_multiprocessor=1)
     trial._precompile_config, trial._make_launchers = compile_config, lambda: None
     step(trial)
@@ -117,7 +118,8 @@ def _configs_asked_for(kernel: Any, step: Callable[[Any], object]) -> list[Any]:
 def _with_halved_blocks(kernel: Any) -> list[Any]:
     """The configs that Inductor adds where a reduction's registers would leave compute units idle.
 
-    Which of them a node asks for depends on the registers that its ROCm reports, so all are built.
+    How many a node asks for depends on the registers that its ROCm reports, and on how many of its graphs
+    share the kernel, since each halves the blocks again. So all are built.
     """
     return _configs_asked_for(kernel, CachingAutotuner._dynamic_scale_rblock)
 
