@@ -173,11 +173,11 @@ def test_a_recorded_kernel_that_a_target_cannot_compile_is_left_out_unless_it_is
 
 def test_a_target_that_a_recipe_does_not_list_is_built_once_it_is_recorded_there():
     store, recipe = Store.open(), record(source(), "gfx942", {})
-    failed = ensure(recipe, ["gfx942", "gfx1030"], store, EMBEDDED).failed
-    assert "front end was run for gfx1100, gfx1101" in str(failed["gfx1030"])
-    for target in ("gfx1030", "gfx1031"):
+    failed = ensure(recipe, ["gfx942", "gfx1102"], store, EMBEDDED).failed
+    assert "front end was run for gfx1100, gfx1101" in str(failed["gfx1102"])
+    for target in ("gfx1102", "gfx1103"):
         assert ensure(record(source(), target, {}), [target], store, choose_codegen()).built == (target,)
-    assert {"gfx1030", "gfx1031"} < Recipe.from_bytes(store.get(RECIPES, recipe.key)).sources.keys()
+    assert {"gfx1102", "gfx1103"} < Recipe.from_bytes(store.get(RECIPES, recipe.key)).sources.keys()
 
 
 @pytest.mark.parametrize("data", [b"", b"[]", b'{"format": 2}', b'{"format": 1, "identity": 3}'])

@@ -315,7 +315,7 @@ options = dict(software=Software(), profiles=[], extend=True)
 write_pack(disk + "/p", [("helpers", KEY, os.urandom(100_000))], **options)
 before = Pack(disk + "/p").sha256()
 try:
-    write_pack(disk + "/p", [("recipes", KEY, os.urandom(50_000))], **options)
+    write_pack(disk + "/p", [("recipes", KEY, os.urandom(80_000))], **options)
 except PackError as error:
     assert "No space left" in str(error)
 else:

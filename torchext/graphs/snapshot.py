@@ -51,6 +51,7 @@ def take(gm: Any, inputs: Sequence[Any], mode: str | None, options: Mapping[str,
     """A digest that is the same in every run of the same graph, and the snapshot."""
     from_cpu = not inspection.gpu_indices(gm, inputs)
     device_type = "cpu" if from_cpu else "cuda"
+    autocasts = torch.is_autocast_enabled(device_type)  # its dtype is in later releases' key even if not
     placeholders = gm.graph.find_nodes(op="placeholder")
     # The pieces of a graph that DDP has split come with fake inputs instead of Dynamo's notes.
     values = [node.meta.get("example_value", value) for node, value in zip(placeholders, inputs, strict=True)]
@@ -60,7 +61,7 @@ def take(gm: Any, inputs: Sequence[Any], mode: str | None, options: Mapping[str,
             bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")) for node in placeholders
         ],
         "grad": torch.is_grad_enabled(),
-        "autocast": torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None,
+        "autocast": (torch.get_autocast_dtype(device_type if autocasts else "cuda"), autocasts),
         "dtype": torch.get_default_dtype(),
         "precision": torch.backends.cuda.matmul.fp32_precision,
         "deterministic": torch.are_deterministic_algorithms_enabled(),
@@ -118,8 +119,7 @@ def _compile(graph: bytes, backend: Callable[..., Any]) -> None:
         for name, values in state["configs"].items():
             stack.enter_context(private(name).patch(values))
         stack.enter_context(torch.set_grad_enabled(state["grad"]))
-        if state["autocast"]:
-            stack.enter_context(torch.autocast("cuda", state["autocast"]))
+        stack.enter_context(torch.autocast("cuda", *state["autocast"]))
         stack.enter_context(torch._guards.tracing(torch._guards.TracingContext(fake_mode)))
         stack.enter_context(private("_dynamo.utils").get_metrics_context())
         backend(gm, inputs, **state["compile"])

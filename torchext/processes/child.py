@@ -8,6 +8,7 @@ Unlike multiprocessing's own processes, it does not run the user's main module a
 import faulthandler
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -29,6 +30,7 @@ from torchext.processes.supervision import describe_exit, failure, fill_standard
 _T = TypeVar("_T")
 _SILENCES_WHILE_BUSY = 8
 _LINES_SHOWN = 12
+_PYTHON_STACK = re.compile(r"(?<!C stack trace) \(most recent call first\):$")
 # For a Python that may not have torchext. A checkout in its directory must not stand in for a package.
 _ANSWERING = """
 import sys
@@ -47,7 +49,7 @@ _sending = threading.Lock()
 def last_words(output: str) -> list[str]:
     """The end of a log, or the start of a stack from faulthandler, whose innermost frame comes first."""
     lines = [line[:200] for line in output.splitlines() if line.strip()]
-    stacks = [at for at, line in enumerate(lines) if line.endswith("(most recent call first):")]
+    stacks = [at for at, line in enumerate(lines) if _PYTHON_STACK.search(line)]
     start = max(stacks[-1] - _LINES_SHOWN // 3 if stacks else len(lines) - _LINES_SHOWN, 0)
     return [line for line in lines[start : start + _LINES_SHOWN] if not line.startswith("Extension modules")]
 

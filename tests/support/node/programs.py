@@ -114,7 +114,7 @@ def serve(name, *flags):
     backend = "inductor" if "inductor" in flags else "multiarch"
     compiled = torch.compile(model, backend=backend, mode="reduce-overhead" if "overhead" in flags else None)
     for arguments in 3 * (inputs if isinstance(inputs, list) else [(inputs,)]):
-        autocast = torch.autocast("cuda", torch.bfloat16, enabled="autocast" in flags)
+        autocast = torch.autocast("cuda", torch.bfloat16) if "autocast" in flags else nullcontext()
         with torch.set_grad_enabled(train), autocast:
             output = compiled(*(argument.cuda() for argument in arguments))
         if train:
