@@ -1,5 +1,6 @@
 """A pack built by GPU name, with no GPU, starts ordinary programs on nodes that share none of its guesses."""
 
+import os
 import subprocess
 from importlib.metadata import version
 
@@ -14,7 +15,7 @@ from torchext.compiler.recipe import Recipe
 from torchext.store import open_pack
 
 RELEASE = "36182c0"  # the first commit whose packs must go on hitting
-RELEASED_FOR = ("2.12", "2.13", "2.14", "2.16")
+RELEASE_BUILDS_HERE = version("torch")[:4] in ("2.12", "2.13", "2.14", "2.16") and hasattr(os, "memfd_create")
 OLD_MI300X = MI300X._replace(registers=65536)  # as ROCm 6.3 reports it
 BUILDS = {
     "inference": [],
@@ -116,7 +117,7 @@ def test_a_torch_that_lacks_what_a_feature_needs_costs_a_warning_and_that_featur
         assert outcome["graphs"] == (name != "GRAPHS")
 
 
-@pytest.mark.skipif(version("torch")[:4] not in RELEASED_FOR, reason="that release could not build here")
+@pytest.mark.skipif(not RELEASE_BUILDS_HERE, reason="that release could not build here")
 def test_a_pack_of_the_first_release_starts_the_nodes_that_it_did_and_the_newer_ones(tmp_path):
     root = tools.TESTS.parent
     archive = subprocess.run(["git", "archive", RELEASE, "torchext"], cwd=root, capture_output=True)
