@@ -7,8 +7,10 @@ import sysconfig
 import threading
 import zipfile
 from contextlib import contextmanager
+from importlib.machinery import PathFinder
 from pathlib import Path
 
+PIP = PathFinder.find_spec("pip")  # any other search for it breaks setuptools, and so Inductor's C++
 ABI = f"cp{sys.version_info.major}{sys.version_info.minor}"
 PLATFORM = sysconfig.get_platform().replace("-", "_")
 
@@ -37,9 +39,7 @@ def make_environment(directory, torch="2.10.0+cu128", cuda="12.8", hip=None, pip
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", directory], check=True)
     site = next(directory.glob("lib/python*/site-packages"))
     if pip:
-        import pip as ours
-
-        (site / "pip").symlink_to(Path(ours.__file__).parent)
+        (site / "pip").symlink_to(Path(PIP.origin).parent)
     if torch:
         (site / "torch.py").write_text(
             f"__version__ = {torch!r}\nclass version: cuda, hip = {cuda!r}, {hip!r}\n"

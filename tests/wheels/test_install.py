@@ -1,7 +1,6 @@
 """The real uv and pip, on new environments. Their only index is the loopback server."""
 
 import hashlib
-import importlib.util
 import io
 import json
 import os
@@ -10,7 +9,7 @@ import tarfile
 import pytest
 
 from support.launching import node, write_program
-from support.wheelhouse import ABI, PLATFORM, make_environment, serve, write_wheel
+from support.wheelhouse import ABI, PIP, PLATFORM, make_environment, serve, write_wheel
 from torchext.cli.main import main
 from torchext.runners.system import find_program
 from torchext.wheels import install
@@ -43,9 +42,7 @@ def routes(tmp_path, monkeypatch):
 
 @pytest.fixture(params=["uv", "pip"])
 def tool(request, monkeypatch):
-    if not (
-        find_program("uv", node(**os.environ)) if request.param == "uv" else importlib.util.find_spec("pip")
-    ):
+    if not (find_program("uv", node(**os.environ)) if request.param == "uv" else PIP):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {request.param}")
     if request.param == "pip":
         monkeypatch.setattr(install, "find_program", lambda name, system: None)
