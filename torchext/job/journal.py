@@ -15,7 +15,7 @@ from contextlib import suppress
 from multiprocessing.util import Finalize
 from pathlib import Path
 
-from torchext.processes import Scratch
+from torchext.processes import Scratch, process_fields
 
 VARIABLE = "_TORCHEXT_JOURNAL"  # makes a child write to this directory
 _LINEAGE = "_TORCHEXT_LINEAGE"
@@ -72,7 +72,7 @@ def _launch() -> str | None:
     # torchrun makes ATTEMPT/RANK/error.json, and a script may stand between it and the rank.
     launcher = os.path.dirname(os.path.dirname(os.environ.get("TORCHELASTIC_ERROR_FILE", "")))
     if not launcher:
-        started = Path(f"/proc/{os.getppid()}/stat").read_bytes().rpartition(b")")[2].split()[19]
+        started = process_fields(os.getppid())[19]
         launcher = f"{os.getppid()} {started!r}"
     return hashlib.sha256(ascii([launcher, os.uname().nodename, sys.executable]).encode()).hexdigest()[:16]
 

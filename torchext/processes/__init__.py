@@ -2,7 +2,7 @@
 
 from torchext.processes.child import Child, send
 from torchext.processes.scratch import Scratch
-from torchext.processes.supervision import fill_standard_streams, stop_children, usable_cores
+from torchext.processes.supervision import fill_standard_streams, process_fields, stop_children, usable_cores
 from torchext.processes.tools import first_lines, run_tool
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "Scratch",
     "fill_standard_streams",
     "first_lines",
+    "process_fields",
     "run_tool",
     "send",
     "stop_children",

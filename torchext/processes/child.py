@@ -18,14 +18,19 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
-from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
 from torchext import errors, settings
 from torchext.errors import BuildError, Explained
 from torchext.files import memory_file
 from torchext.processes.scratch import Scratch
-from torchext.processes.supervision import describe_exit, failure, fill_standard_streams, supervised
+from torchext.processes.supervision import (
+    describe_exit,
+    failure,
+    fill_standard_streams,
+    process_fields,
+    supervised,
+)
 
 _T = TypeVar("_T")
 _SILENCES_WHILE_BUSY = 8
@@ -170,7 +175,7 @@ class Child:
 
     def _state(self) -> str:
         with suppress(OSError, IndexError):
-            return Path(f"/proc/{self.pid}/stat").read_text("latin-1").rpartition(")")[2].split()[0]
+            return process_fields(self.pid)[0].decode()
         return ""
 
     def _hung(self, how: str) -> BuildError:
