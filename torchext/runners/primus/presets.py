@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from torchext.errors import UsageError, did_you_mean
+from torchext.errors import UsageError, nearest
 from torchext.runners.primus.document import Tree, merge, read_tree
 from torchext.targets.installed import package_root
 
@@ -27,10 +27,11 @@ def spell_model(presets: Path, framework: str, model: str) -> str:
     known = {file.stem.lower(): file.name for file in directory.glob("*.yaml")}
     stem = name.lower().removesuffix(".yaml")
     if stem not in known:
+        guess = nearest(stem, known)  # in any letter case, but shown as the file spells it
         raise UsageError(
             f"Primus has no {framework} model {model!r}",
             evidence=[f"its models are in {directory}"],
-            hint=did_you_mean(name, known.values()),
+            hint=f"did you mean {known[guess]}?" if guess else None,
         )
     return known[stem]
 
