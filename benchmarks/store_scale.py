@@ -55,7 +55,7 @@ def fill(directory, count, shard):
             cache.put(*entry)
             yield entry
 
-    options = {"builds": Pack(SAMPLE).manifest.software, "profiles": TARGETS, "shard": (shard, 2)}
+    options = {"software": Pack(SAMPLE).manifest.software, "profiles": TARGETS, "shard": (shard, 2)}
     write_pack(directory / f"shard{shard}", cached(range(shard - 1, count, 2)), **options)
 
 
