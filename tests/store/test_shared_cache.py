@@ -109,13 +109,14 @@ def test_a_stale_handle_is_retried_and_then_a_miss(cache, builds, monkeypatch, c
     assert (builds.value, len(cache.damaged)) == (built, built)
 
 
-def test_a_hit_does_not_wait_for_the_lock_and_the_lock_file_may_be_deleted(cache, builds):
+def test_a_hit_does_not_wait_for_the_lock_and_the_lock_file_may_be_deleted(cache, builds, caplog):
+    caplog.set_level("INFO", "torchext")
     cache.put("kernels", KEY, CODE)
     with cache.lock(KEY):
         assert in_processes(2, lambda _: get_or_build(cache, builds)) == [CODE] * 2
         shutil.rmtree(cache.path / "v1")
         assert in_processes(4, lambda _: get_or_build(cache, builds)) == [CODE] * 4
-    assert builds.value == 1
+    assert (builds.value, caplog.text) == (1, "")
 
 
 @pytest.mark.parametrize(
