@@ -2,11 +2,13 @@ import os
 import shutil
 import types
 
+import numpy as np
 import pytest
 import triton
 import triton.language as tl
 from triton import knobs
 
+from support.corpus import direct
 from support.kernels import load, source
 from torchext.compiler.fingerprint import Fingerprint
 from torchext.compiler.options import backend_of
@@ -105,6 +107,14 @@ def test_every_helper_of_inductors_can_be_described():
 
     helpers = [value for value in vars(triton_helpers).values() if isinstance(value, triton.JITFunction)]
     assert len({Fingerprint().describe(helper) for helper in helpers}) == len(set(map(id, helpers))) > 30
+
+
+def test_the_corpus_is_keyed_without_the_front_end():
+    assert [case.name for case in direct.cases() if request(case.src, **case.options).opaque] == []
+
+
+def test_an_option_may_be_one_of_numpys_integers():
+    assert key(num_warps=np.int64(8)) == key(num_warps=8)
 
 
 def test_a_kernel_that_asks_the_machine_is_keyed_by_what_it_was_told(tmp_path, monkeypatch):

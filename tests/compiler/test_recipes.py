@@ -189,3 +189,11 @@ def test_an_unreadable_recipe_is_an_error(data):
 def test_recipes_and_sessions_need_no_triton_in_their_process():
     check = "import sys, torchext.building.session; assert not {'torch', 'triton'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+@pytest.mark.parametrize(("body", "covered"), [("C.a", True), ("C.a + tl.target_info.is_hip_cdna3()", False)])
+def test_a_kernel_that_is_keyed_by_its_output_holds_where_that_is_the_same(tmp_path, body, covered):
+    text = f"class T:\n    a = 2\n@triton.jit\ndef kernel(x, C: tl.constexpr):\n    tl.store(x, {body})"
+    module = load(tmp_path, text)
+    recipe = record(source(module.kernel, C=module.T()), "gfx90a", {})
+    assert (recipe.covers("gfx950"), recipe.covers("gfx942")) == (True, covered)

@@ -17,7 +17,8 @@ def recipe_of(request: KernelRequest) -> Recipe:
     distinct = [request.trace]
     rejections = {}
     libraries = request.libraries
-    for target in () if request.opaque else sorted(TARGETS.keys() - {request.target}):
+    opaque = request.opaque
+    for target in () if opaque and opaque.may_ask_the_gpu else sorted(TARGETS.keys() - {request.target}):
         try:
             options = resolve_options(request.identity.options, target, libraries)
             trace = next((trace for trace in distinct if trace.holds_for(target, options)), None)
@@ -28,6 +29,9 @@ def recipe_of(request: KernelRequest) -> Recipe:
             rejections[target] = {"type": type(error).__name__, "message": str(error)}
         else:
             traces[target] = trace
+    if opaque:  # its key stands for one output
+        traces = {target: trace for target, trace in traces.items() if trace.output == request.trace.output}
+        rejections = {}
     return Recipe(
         request.identity,
         request.src.language.name.lower(),
@@ -40,5 +44,5 @@ def recipe_of(request: KernelRequest) -> Recipe:
         libraries={
             name: base64.b64encode(Path(path).read_bytes()).decode() for name, path in libraries.items()
         },
-        restriction=f"it reads {request.opaque}, which may differ on another GPU" if request.opaque else "",
+        restriction=f"it reads {opaque}, and its code may differ on another GPU" if opaque else "",
     )

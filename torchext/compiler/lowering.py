@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from triton._C.libtriton import amd, ir, llvm
+from triton._C.libtriton import amd, llvm
 from triton.backends.compiler import Language
 
 from torchext.bundle import Launch
@@ -19,7 +19,7 @@ from torchext.compiler.llvm_ir import LlvmIr
 from torchext.compiler.options import backend_of, gpu_target, resolve_options
 from torchext.compiler.recipe import Recipe
 from torchext.compiler.respell import FLUSH
-from torchext.compiler.trace import new_context
+from torchext.compiler.trace import parse_module
 from torchext.compiler.variables import variables_set_to
 from torchext.errors import BuildError
 from torchext.files import memory_file
@@ -36,7 +36,7 @@ declare float @llvm.log.f32(float)
 
 def emit_llvm_ir(recipe: Recipe, target: str) -> LlvmIr:
     with _pipeline(recipe, target) as pipeline:
-        text = pipeline.run(pipeline.parse(recipe.sources[target]), last="llir")
+        text = pipeline.run(parse_module(recipe.sources[target], target), last="llir")
     # Triton names the kernel in the next stage, which clang may take over.
     (symbol,) = re.findall(r"^define [^@\n]*amdgpu_kernel void @(\w+)", text, re.MULTILINE)
     found = {**pipeline.findings(), "name": symbol}
@@ -59,7 +59,7 @@ def emit_stage(recipe: Recipe, target: str, stage: str) -> str:
     with _pipeline(recipe, target) as pipeline:
         if stage not in pipeline.stages:
             raise KeyError(stage)
-        return str(pipeline.run(pipeline.parse(recipe.sources[target]), last=stage))
+        return str(pipeline.run(parse_module(recipe.sources[target], target), last=stage))
 
 
 def emit_code_object(source: LlvmIr) -> bytes:
@@ -111,16 +111,8 @@ class _Pipeline:
         resolved = resolve_options(options, target, libraries)
         self.stages: dict[str, Any] = {}
         backend_of(target).add_stages(self.stages, resolved, Language[language.upper()])
-        self._target = target
         self._given = {"target": gpu_target(target), **vars(resolved)}
         self.metadata = dict(self._given)
-
-    def parse(self, text: str) -> Any:
-        context = new_context(self._target)
-        with memory_file(text.encode()) as path:
-            module = ir.parse_mlir_module(str(path), context)
-        module.context = context
-        return module
 
     def run(self, module: Any, *, after: str | None = None, last: str | None = None) -> Any:
         names = list(self.stages)

@@ -6,6 +6,7 @@ precisions, the fp8 types. Only those that differ from that GPU's defaults say a
 
 import functools
 import json
+import operator
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -61,7 +62,7 @@ def portable_options(resolved: Any, target: str) -> dict[str, Any]:
     for name, default in _defaults(target).items():
         value = getattr(resolved, name)
         if value != default and name != LIBRARIES and _as_tuples(value) != default:
-            portable[name] = value if isinstance(value, int | str) else json.loads(json.dumps(value))
+            portable[name] = json.loads(json.dumps(value, default=operator.index))  # as NumPy's integers
     if libraries := user_libraries(resolved, target):
         portable[LIBRARIES] = {name: file_digest(path).hex() for name, path in libraries.items()}
     return portable

@@ -1,11 +1,11 @@
 """One call of `triton.compile` for an AMD target, and the identity of the kernel that it asks for."""
 
-import hashlib
 from collections import namedtuple
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import triton.language as tl
 from triton import knobs
 from triton.compiler import ASTSource
 
@@ -40,7 +40,7 @@ class KernelRequest:
         self.options, self._portable = parse_options(given, target, self._variables)
         if reason := self._needs_stock_pipeline():
             raise Unservable(reason)
-        self.opaque = ""  # what the kernel reads that only its front end can tell
+        self.opaque: Opaque | None = None  # what the kernel reads that only its front end can tell
         self.identity = self._identify()
 
     @cached_property
@@ -82,12 +82,13 @@ class KernelRequest:
         self.src.fn.cache_key  # noqa: B018
         fingerprint = Fingerprint()
         try:
+            if not type(self.src).__module__.startswith("triton."):
+                raise Opaque(f"a {type(self.src).__name__}")
             source = fingerprint.describe(self.src.fn)
             specialisation = self._specialisation(fingerprint)
         except Opaque as opaque:
-            self.opaque = str(opaque)
-            outcome = self.trace.text or repr(self.trace.rejection)
-            source = f"output:{hashlib.sha256(outcome.encode()).hexdigest()}"
+            self.opaque = opaque
+            source = f"output:{self.trace.output}"
             specialisation = dict(self.signature)
         name = self._symbol()
         return Identity(name, triton_identity(), source, specialisation, self._variables, self._portable)
@@ -101,7 +102,9 @@ class KernelRequest:
         # A tuple's text has the field names of a named tuple.
         described = {name: str(kind) for name, kind in self.src.signature.items()}
         for path, value in self.src.constants.items():
-            described[self._name(path)] = fingerprint.describe(value)
+            # The constant tl.float32 is spelt as the type of a run-time float.
+            is_ambiguous = type(value) is tl.dtype and path[0] not in self.src.fn.constexprs
+            described[self._name(path)] = "constexpr " * is_ambiguous + fingerprint.describe(value)
         for path, attributes in self.src.attrs.items():
             name = self._name(path)
             for attribute, value in sorted(attributes):

@@ -4,12 +4,14 @@ The front end learns of its target in three ways: the options, the back end's he
 the active driver (`tl.target_info`). Another target that gives the same answers gets the same output.
 """
 
+import hashlib
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from triton._C.libtriton import ir
@@ -28,10 +30,12 @@ Question = Callable[[str, Any], Any]
 _DIRECTORY = re.compile(r'(?<=loc\(")[^"]*/(?=[^"/]*":\d)')
 # Inductor names a kernel's file after a hash that covers the device's index and properties.
 _GENERATED_MODULE = re.compile(r"\bc[a-z2-7]{51}(?=[.:])")
+_SYMBOL_OR_STRING = re.compile(r'@?"(?:[^"\\]|\\.)*"|@[\w.$-]+')
 
 
 @dataclass(frozen=True)
 class Trace:
+    target: str
     text: str  # MLIR with no directory in it; empty if the kernel was refused
     error: Exception | None
     answers: dict[Any, tuple[Question, Any]]
@@ -48,6 +52,10 @@ class Trace:
             "message": "\n".join(map(str, filter(None, [innermost, cause]))),
         }
 
+    @cached_property
+    def output(self) -> str:
+        return output_digest(self.text or self.rejection, self.target)
+
     def holds_for(self, target: str, options: Any) -> bool:
         return all(ask(target, options) == answer for ask, answer in self.answers.values())
 
@@ -57,6 +65,28 @@ def new_context(target: str) -> Any:
     ir.load_dialects(context)
     backend_of(target).load_dialects(context)
     return context
+
+
+def parse_module(text: str, target: str) -> Any:
+    context = new_context(target)
+    with memory_file(text.encode()) as path:
+        module = ir.parse_mlir_module(str(path), context)
+    module.context = context
+    return module
+
+
+def output_digest(output: str | Mapping[str, str], target: str) -> str:
+    """Of a rejection, or of MLIR without its locations and its functions' names, which may hold addresses."""
+    symbols: dict[str, int] = {}
+
+    def numbered(token: re.Match[str]) -> str:
+        return f"@{symbols.setdefault(token[0], len(symbols))}" if token[0][0] == "@" else token[0]
+
+    if isinstance(output, str):
+        text = _SYMBOL_OR_STRING.sub(numbered, parse_module(output, target).str_nodebug())
+    else:
+        text = repr(sorted(output.items()))
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def trace_front_end(src: Any, target: str, options: Any) -> Trace:
@@ -85,8 +115,8 @@ def trace_front_end(src: Any, target: str, options: Any) -> Trace:
             module = src.make_ir(gpu_target(target), WatchedOptions(), helpers, modules, context)
     except CompilationError as error:
         filter_traceback(error)
-        return Trace("", error, answers)
-    return Trace(_GENERATED_MODULE.sub("inductor", _DIRECTORY.sub("", str(module))), None, answers)
+        return Trace(target, "", error, answers)
+    return Trace(target, _GENERATED_MODULE.sub("inductor", _DIRECTORY.sub("", str(module))), None, answers)
 
 
 @contextmanager

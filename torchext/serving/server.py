@@ -4,6 +4,7 @@ import functools
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 from triton import knobs
@@ -11,8 +12,7 @@ from triton import knobs
 from torchext.bundle import Bundle
 from torchext.compiler.codegen import Codegen, choose_codegen
 from torchext.compiler.ensuring import ensure
-from torchext.compiler.options import portable_options, resolve_options
-from torchext.compiler.recipe import SAME_BUT_OPTIONS, Recipe
+from torchext.compiler.recipe import Recipe
 from torchext.compiler.request import KernelRequest, Unservable
 from torchext.errors import BundleError, StrictMiss, UnsupportedError
 from torchext.job import queue, stats
@@ -21,6 +21,7 @@ from torchext.job.misses import LEFT_TO_TRITON, Miss
 from torchext.patching import MOVED
 from torchext.serving import misses
 from torchext.serving.compiled_kernel import compiled_kernel
+from torchext.serving.equivalents import equivalent_keys
 from torchext.serving.triton_patches import stock_compile
 from torchext.store import Cache, Store
 from torchext.store.entry import KERNELS
@@ -86,16 +87,9 @@ class KernelServer:
 
     def _look_up(self, request: KernelRequest) -> tuple[str, Bundle | None]:
         wanted, target = request.identity, request.target
-        if bundle := self._answer(wanted.key, target):
-            return wanted.key, bundle
-        # A target may override an option, as gfx950 does kpack. Its slice then lies under the recorded value.
-        for other in misses.neighbours(wanted, SAME_BUT_OPTIONS, self.store):
-            with suppress(Exception):  # options that this target refuses are not the ones it asked for
-                resolved = resolve_options(other.options, target, request.libraries)
-                same = portable_options(resolved, target) == wanted.options
-                same_libraries = other.options.get("extern_libs") == wanted.options.get("extern_libs")
-                if same and same_libraries and (bundle := self._answer(other.key, target)):
-                    return other.key, bundle
+        for key in chain([wanted.key], equivalent_keys(request, self.store)):
+            if bundle := self._answer(key, target):
+                return key, bundle
         return wanted.key, None
 
     def _answer(self, key: str, target: str) -> Bundle | None:
