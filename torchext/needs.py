@@ -66,6 +66,7 @@ COMPILING = Feature(
     "no kernel can be built, and a node leaves its misses to Triton",
     """
     triton._C.libtriton: amd.link_hsaco ir.module.verify ir.parse_mlir_module llvm.init_targets
+    triton._C.libtriton: ir.module.str_nodebug
     triton.backends.amd.compiler: HIPBackend.add_stages HIPBackend.get_codegen_implementation
     triton.backends.compiler: Language
     triton.compiler: ASTSource.make_ir CompilationError compiler.filter_traceback
@@ -149,16 +150,37 @@ GRAPHS = Feature(
     torch._inductor.codecache: CacheBase.get_system code_hash
     torch._inductor.cpu_vec_isa: pick_vec_isa
     torch._inductor.fx_passes.pad_mm: _should_pad
-    torch._inductor.lowering: fallbacks
+    torch._inductor.lowering: fallbacks lowerings
+    torch._inductor.fx_passes.joint_graph: patterns pass_patterns
+    torch._inductor.fx_passes.post_grad: pass_patterns
+    torch._inductor.codegen.wrapper: user_defined_triton_kernel_transitive_closure_source_code
+    torch._inductor.config: cpp.dynamic_threads cpp.threads freezing max_autotune max_autotune_gemm
+    torch._inductor.config: patch unsafe_marked_cacheable_functions
+    torch._functorch._aot_autograd.autograd_cache: sanitize_gm_for_cache
+    torch._higher_order_ops.triton_kernel_wrap: kernel_side_table
+    torch._library: custom_ops.OPDEFS.get custom_ops.CustomOpDef simple_registry.singleton.find
+    torch._ops: HigherOrderOperator OperatorBase OpOverloadPacket
+    torch._C: _dispatch_has_kernel_for_dispatch_key _is_any_autocast_enabled
+    torch.fx.experimental._config: backed_size_oblivious
     torch._inductor.runtime.cache_dir_utils: cache_dir
     torch.utils._triton: triton_hash_with_backend
-    torch.utils._python_dispatch: _disable_current_modes
+    torch.utils._python_dispatch: _disable_current_modes is_traceable_wrapper_subclass
     torch.utils._pytree: tree_leaves tree_map tree_map_only
     torch._subclasses: FakeTensor FakeTensorMode.dispatch(func, types, args, kwargs) fake_tensor.is_fake
     torch: _guards.tracing _guards.TracingContext.try_get _ops.OpOverload _prims_common.clone_preserve_strides
     torch._C: _DisableAutocast _autograd._get_current_graph_task_keep_graph
     """,
     for_strict=True,
+)
+LOWERED_GRAPHS = Feature(
+    "a graph that torch cannot cache whole is compiled by Inductor and not stored",
+    """
+    torch._inductor.compile_fx: fx_codegen_and_compile(gm, example_inputs, inputs_to_check)
+    torch._inductor.codecache: FxGraphHashDetails FxGraphCachePickler FxGraphCache._check_can_cache
+    torch._inductor.codecache: FxGraphCache._filter_backed_symints FxGraphCache._get_shape_env
+    torch._inductor.output_code: CompiledFxGraphConstantsWithGm CompiledFxGraph.after_deserialization
+    torch._inductor.utils: get_donated_idxs
+    """,
 )
 VIRTUAL_GPU = Feature(
     "no model can be built, verified or forecast here",

@@ -1,7 +1,7 @@
 """Graphs built on fake CPU tensors and served to real ones, which two virtual GPUs cannot show."""
 
 import logging
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,38 +11,12 @@ from torch._inductor.fx_passes import pad_mm
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
 
-from support.inductor_cpu import shared_inductor_cache  # noqa: F401
-from torchext import StrictMiss, UnsupportedError, stats
+from support.inductor_cpu import MI300X, Graphs, build, compile_graph, serve, shared_inductor_cache  # noqa: F401
+from torchext import StrictMiss, UnsupportedError
 from torchext.graphs import entry, key
-from torchext.inductor import backend as backends
-from torchext.inductor import compilation
 from torchext.inductor.role import Role
-from torchext.patching import Patches
-from torchext.serving import hook
-from torchext.serving.server import KernelServer
 from torchext.store import Store
-from torchext.targets import PROFILES, Profile, Software
-
-MI300X = PROFILES["mi300x"]
-
-
-@dataclass
-class Graphs:
-    """The backend on a CPU that passes for a GPU of `profile`."""
-
-    store: Store
-    profile: Profile = MI300X
-    strict: bool = False
-    role: Role = Role.BUILD
-    log: compilation.GraphLog = field(default_factory=compilation.GraphLog)
-
-
-def compile_graph(gm, inputs, graphs, **compile_arguments):
-    with Patches() as patches:
-        patches.set(backends, "is_rocm_node", lambda: True)
-        patches.set(compilation, "profiles_of_devices", lambda _: [graphs.profile])
-        hook.serve(patches, KernelServer(graphs.store, graphs.strict))
-        return backends.Backend(graphs.role, log=graphs.log)(gm, inputs, **compile_arguments)
+from torchext.targets import PROFILES, Software
 
 
 class Net(nn.Module):
@@ -57,36 +31,6 @@ class Net(nn.Module):
 class Gated(Net):
     def forward(self, x):
         return self.second(self.first(x).tanh() * torch.tensor([1.0, 2, 3, 4, 5, 6, 7, 8, 9])[:8])
-
-
-def build(graphs, make, *shape, dynamic=False, **compile_arguments):
-    """Record a model's graph from fake tensors."""
-
-    def backend(gm, inputs):
-        compile_graph(gm, inputs, graphs, **compile_arguments)
-        return gm.forward
-
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        model, x = make(), torch.empty(shape or (4, 8))
-    if dynamic:
-        torch._dynamo.mark_dynamic(x, 0)
-    torch.compiler.reset()
-    torch.compile(model, backend=backend)(x)
-
-
-def serve(graphs, model, *inputs, **compile_arguments):
-    """The model's result, and the misses that it took as {reason: detail}."""
-    before = stats()
-    torch.compiler.reset()
-    result = torch.compile(
-        model, backend=lambda gm, inputs: compile_graph(gm, inputs, graphs, **compile_arguments)
-    )(*inputs)
-    after = stats()
-    reasons = [
-        reason for reason, count in after.graph_misses.items() if count > before.graph_misses.get(reason, 0)
-    ]
-    assert after.graph_hits - before.graph_hits == (0 if reasons else 1)
-    return result, {miss.reason: miss.detail for miss in after.details if miss.reason in reasons}
 
 
 @pytest.fixture
@@ -291,7 +235,9 @@ def test_other_choice_of_attention_kernel_is_a_miss(graphs, monkeypatch):
         return F.scaled_dot_product_attention(x, x, x)
 
     x = torch.randn(1, 2, 4, 8)
-    monkeypatch.setattr(key, "_overlooked", lambda *_: {})  # as if the hardware had decided, not a switch
+    monkeypatch.setattr(
+        key.overlooked, "settings", lambda *_: {}
+    )  # as if the hardware had decided, not a switch
     serve(graphs, attend, x)
     strict = Graphs(graphs.store, MI300X, strict=True)
     with (
@@ -330,26 +276,29 @@ def opaque(x):
     return x @ x
 
 
-def test_graph_that_torch_cannot_cache_runs_and_is_reported(graphs):
-    result, misses = serve(graphs, lambda x: opaque(x), torch.eye(4))
+def test_graph_that_cannot_be_stored_runs_and_is_reported(graphs):
+    def double(graph):
+        pass
+
+    result, misses = serve(
+        graphs, lambda x: x @ x, torch.eye(4), options={"post_grad_custom_post_pass": double}
+    )
     assert result.equal(torch.eye(4))
-    assert "opaque" in misses["cannot be stored"]
-    assert "opaque" in graphs.log.refusals[0]
+    assert "post grad custom pass" in misses["cannot be stored"]
+    assert "post grad custom pass" in graphs.log.refusals[0]
 
 
-@pytest.mark.parametrize("role", [Role.NODE, Role.VERIFY])
-def test_node_and_gate_leave_a_graph_that_cannot_be_stored_to_inductors_own_cache(graphs, role):
-    counters, x = torch._dynamo.utils.counters["inductor"], torch.ones(3, 3, requires_grad=True)
-
-    def looked_up():
-        return counters["fxgraph_cache_hit"] + counters["fxgraph_cache_miss"]
-
-    before = looked_up()
-    result, _ = serve(replace(graphs, role=role), lambda x: opaque(x), x)
-    assert looked_up() == before + 1
-    result.backward(torch.ones(3, 3))
-    assert looked_up() == before + 2
+def test_graph_that_torch_cannot_cache_whole_is_stored_in_halves_as_they_are_called(graphs):
+    x = torch.ones(3, 3, requires_grad=True)
+    for expected in (["never seen"], []):
+        result, misses = serve(graphs, lambda x: opaque(x), x)
+        assert (list(misses), len(graphs.log.entries)) == (expected, 1)
+        assert torch.autograd.grad(result, x, torch.ones(3, 3))[0].eq(6).all()
+        assert len(graphs.log.entries) == 2
+        graphs = Graphs(graphs.store, strict=True)
     assert not torch._functorch.config.force_non_lazy_backward_lowering
+    with pytest.raises(StrictMiss, match=r"L\['x'\] is \[4, 4\] here, and was \[3, 3\]"):
+        serve(graphs, lambda x: opaque(x), torch.ones(4, 4, requires_grad=True))
 
 
 def scaling(factor, inner=torch.mm):
@@ -371,7 +320,7 @@ def test_custom_autograd_function_is_stored_with_its_backward_in_the_key(graphs)
         result, misses = serve(graphs, scaling(factor), x)
         assert list(misses) == expected
         assert torch.autograd.grad(result, x, torch.ones(4, 4))[0].eq(factor).all()
-    assert "opaque" in serve(graphs, scaling(2, lambda a, _: opaque(a)), x)[1]["cannot be stored"]
+    assert "lowered" in serve(graphs, scaling(2, lambda a, _: opaque(a)), x)[1]["never seen"]
 
 
 def test_backward_that_does_not_compile_costs_a_forward_nothing(graphs, monkeypatch):

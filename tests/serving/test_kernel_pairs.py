@@ -6,7 +6,7 @@ import pytest
 from triton.compiler import ASTSource
 
 import torchext
-from support import kernel_pairs
+from support import pairs
 from support.kernels import compile_for, load, machine_code
 from torchext.compiler.request import KernelRequest
 
@@ -59,9 +59,8 @@ PAIRS = {
         "f",
         "h",
     ),
-    "a callee that raises, and is never called": (
-        "class T:\n    a = property(lambda _: 1 / 0)\n@triton.constexpr_function\ndef f(t=T()):\n    return t.a\n"
-        "m = types.ModuleType('m'); m.t = T()\n@triton.constexpr_function\ndef g(n):\n    return n or [m][0].t.a\n"
+    "a number that Python refuses to print": (
+        "N = 10**5000\n@triton.constexpr_function\ndef g(n):\n    return N % n\n"
         + KERNEL.format("tl.store(x, g(@@))"),
         "2",
         "3",
@@ -100,12 +99,12 @@ def check(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", PAIRS)
 def test_known_pairs(check, name):
     text, *values = PAIRS[name]
-    assert check(*(f"{kernel_pairs.HEAD}C = None\n{text.replace('@@', value)}" for value in values))
+    assert check(*(f"{pairs.HEAD}C = None\n{text.replace('@@', value)}" for value in values))
 
 
 @pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 4000), marks=pytest.mark.slow)], ids=len)
 def test_random_pairs(check, seeds):
-    differing = sum(check(*kernel_pairs.pair(seed)) for seed in seeds)
+    differing = sum(check(*pairs.kernels(seed)) for seed in seeds)
     print(f"{differing} of {len(seeds)} pairs compile to different code")
     assert differing > len(seeds) / 3  # Triton refuses most of the others
 

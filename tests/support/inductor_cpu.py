@@ -1,6 +1,72 @@
-"""For tests that run Inductor on the CPU: its C++ kernels, compiled as cheaply as can be."""
+"""For tests that run the backend on the CPU, with its C++ kernels compiled as cheaply as can be."""
+
+from dataclasses import dataclass, field
 
 import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+from torchext import stats
+from torchext.inductor import backend as backends
+from torchext.inductor import compilation
+from torchext.inductor.role import Role
+from torchext.inductor.stored_graph import GraphLog
+from torchext.patching import Patches
+from torchext.serving import hook
+from torchext.serving.server import KernelServer
+from torchext.store import Store
+from torchext.targets import PROFILES, Profile
+
+MI300X = PROFILES["mi300x"]
+
+
+@dataclass
+class Graphs:
+    """The backend on a CPU that passes for a GPU of `profile`."""
+
+    store: Store
+    profile: Profile = MI300X
+    strict: bool = False
+    role: Role = Role.BUILD
+    log: GraphLog = field(default_factory=GraphLog)
+
+
+def compile_graph(gm, inputs, graphs, **compile_arguments):
+    with Patches() as patches:
+        patches.set(backends, "is_rocm_node", lambda: True)
+        patches.set(compilation, "profiles_of_devices", lambda _: [graphs.profile])
+        hook.serve(patches, KernelServer(graphs.store, graphs.strict))
+        return backends.Backend(graphs.role, log=graphs.log)(gm, inputs, **compile_arguments)
+
+
+def build(graphs, make, *shape, dynamic=False, **compile_arguments):
+    """Record a model's graph from fake tensors."""
+
+    def backend(gm, inputs):
+        compile_graph(gm, inputs, graphs, **compile_arguments)
+        return gm.forward
+
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        model, x = make(), torch.empty(shape or (4, 8))
+    if dynamic:
+        torch._dynamo.mark_dynamic(x, 0)
+    torch.compiler.reset()
+    torch.compile(model, backend=backend)(x)
+
+
+def serve(graphs, model, *inputs, **compile_arguments):
+    """The model's result, and the misses that it took as {reason: detail}."""
+    before = stats()
+    torch.compiler.reset()
+    result = torch.compile(
+        model, backend=lambda gm, inputs: compile_graph(gm, inputs, graphs, **compile_arguments)
+    )(*inputs)
+    after = stats()
+    reasons = [
+        reason for reason, count in after.graph_misses.items() if count > before.graph_misses.get(reason, 0)
+    ]
+    assert after.graph_hits - before.graph_hits == (0 if reasons else 1)
+    return result, {miss.reason: miss.detail for miss in after.details if miss.reason in reasons}
 
 
 @pytest.fixture(autouse=True)

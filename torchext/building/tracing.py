@@ -56,7 +56,7 @@ def trace(
 def _record(workload: Workload, role: Role, store: Store, codegen: Codegen) -> tuple[list[Any], list[str]]:
     """In a worker. Returns its graphs' entries in the cache, and what it left out."""
     from torchext.inductor.backend import Backend
-    from torchext.inductor.compilation import GraphLog
+    from torchext.inductor.stored_graph import GraphLog
     from torchext.virtual.recording import recording
 
     log = GraphLog(lambda: Worker.current.timings)

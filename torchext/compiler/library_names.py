@@ -15,7 +15,22 @@ _PURE = (
 _ASK_THE_MACHINE = ("triton.runtime", "triton.testing", "triton.knobs", "triton.backends", "triton.compiler")
 # These reach what no name in the code leads to, or answer differently in each process.
 UNBOUNDED = frozenset(
-    "__import__ attrgetter dir eval exec getattr globals hasattr hash id input methodcaller open vars".split()
+    [
+        "__import__",
+        "attrgetter",
+        "dir",
+        "eval",
+        "exec",
+        "getattr",
+        "globals",
+        "hasattr",
+        "hash",
+        "id",
+        "input",
+        "methodcaller",
+        "open",
+        "vars",
+    ]
 )
 # `tl.load` and its like are most of what a kernel names. Each is kept here, so that its id stays its own.
 _known: dict[int, tuple[Any, str]] = {}

@@ -55,6 +55,10 @@ class KernelRequest:
         return user_libraries(self.options, self.target)
 
     @property
+    def constants(self) -> dict[str, Any]:
+        return {self.src.fn.arg_names[p[0]]: value for p, value in self.src.constants.items() if len(p) == 1}
+
+    @property
     def signature(self) -> tuple[tuple[str, str], ...]:
         """The run-time arguments, with tuples flattened. Each type ends with what the code assumes of it."""
         constants = self.src.constants
@@ -78,8 +82,6 @@ class KernelRequest:
         return None
 
     def _identify(self) -> Identity:
-        # Triton notes the globals that it checks at each launch while it computes this.
-        self.src.fn.cache_key  # noqa: B018
         fingerprint = Fingerprint()
         try:
             if not type(self.src).__module__.startswith("triton."):
@@ -94,9 +96,7 @@ class KernelRequest:
         return Identity(name, triton_identity(), source, specialisation, self._variables, self._portable)
 
     def _symbol(self) -> str:
-        function = self.src.fn
-        constants = {function.arg_names[p[0]]: v for p, v in self.src.constants.items() if len(p) == 1}
-        return str(function.repr(_Specialisation(constants, self.src.signature))).rpartition(".")[2]
+        return str(self.src.fn.repr(_Specialisation(self.constants, self.src.signature))).rpartition(".")[2]
 
     def _specialisation(self, fingerprint: Fingerprint) -> dict[str, str]:
         # A tuple's text has the field names of a named tuple.

@@ -1,62 +1,62 @@
-"""Finding a graph's entry in the store, and putting one there."""
+"""Finding a graph's entry in the store."""
 
-from collections.abc import Callable, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from torchext.graphs import layouts
+from torchext.graphs import layouts, released_keys
 from torchext.graphs.entry import Entry
-from torchext.graphs.key import ATTENTION_LIBRARY, GraphKey
+from torchext.graphs.key import GraphKey, Place
 from torchext.graphs.misses import explain, graph_miss, in_words, is_fault_of_gpu
+from torchext.graphs.overlooked import ATTENTION_LIBRARY
 from torchext.job import misses
 from torchext.job.misses import Miss
 from torchext.store import Store
-from torchext.targets import Profile
-
-
-class Place(NamedTuple):
-    """Where a graph runs."""
-
-    profiles: Sequence[Profile]
-    device: int | None  # the index of its GPU, if it has just one; several stay in the key
-
-    @property
-    def kind(self) -> str:
-        return f"graphs/{self.profiles[0].target}"
 
 
 class Hit(NamedTuple):
     name: str  # the key in the store
-    result: Any  # AOTAutograd's cache entry
+    entry: Entry
+    result: Any
 
 
-def find(store: Store, key: GraphKey, place: Place, holds: Callable[[str], bool]) -> Hit | Miss:
-    """The first entry that serves `place` and whose guards `holds`, or why there is none."""
+def find(
+    store: Store,
+    key: GraphKey,
+    released: Callable[[], GraphKey | None],
+    place: Place,
+    holds: Callable[[str], bool],
+) -> Hit | Miss:
+    """The first entry that serves `place` and whose guards `holds`, or why there is none.
+
+    `released` gives the key that the first packs have for this graph.
+    """
+
+    def forms() -> Iterator[GraphKey]:
+        yield key
+        if any(store.keys(place.kind, key.family)) and (earlier := released()):
+            yield from released_keys.spellings(earlier, place.profiles)
+
     miss = None
-    for form in chain([key], key.earlier_forms(place.profiles)):
+    for form in forms():
         for name in store.keys(place.kind, form.prefix):
             for data in store.find(place.kind, name):
-                result = _open(data, key, form, place.device, holds)
+                result = _open(name, data, key, form, place.device, holds)
                 if not isinstance(result, Miss):
-                    return Hit(name, result)
+                    return result
                 miss = miss or result
             if miss is None and store.was_damaged(place.kind, name):
                 miss = graph_miss(misses.DAMAGED, f"{place.kind}/{name} fails its checksum")
-    return miss or explain(key, store, place.kind)
+    return miss or explain(key, released, store, place.kind)
 
 
-def save(store: Store, key: GraphKey, place: Place, result: Any, calls: layouts.LayoutCalls) -> str:
-    """Returns its key in the store."""
-    assumptions = calls.assumptions()
-    entry = Entry.record(key, result, assumptions, place.device)
-    store.cache.put(place.kind, name := entry.store_key(assumptions), entry.to_bytes())
-    return name
-
-
-def _open(data: bytes, key: GraphKey, form: GraphKey, index: int | None, holds: Callable[[str], bool]) -> Any:
+def _open(
+    name: str, data: bytes, key: GraphKey, form: GraphKey, index: int | None, holds: Callable[[str], bool]
+) -> Hit | Miss:
     entry = Entry.from_bytes(data)
     if entry is None or entry.key.digest != form.digest:
         return graph_miss(misses.DAMAGED, "its entry is in a format that this torchext does not read")
+    if form is not key and released_keys.is_unsafe(entry.body):
+        return graph_miss(misses.NEVER_SEEN, released_keys.TOO_OLD)
     for what, here, stored in entry.unmet_conditions(index):
         reason = misses.OTHER_DEVICE if what == "device" else misses.OTHER_CPU
         return graph_miss(reason, f"its code is written for {what} {stored}, not {here}")
@@ -68,10 +68,12 @@ def _open(data: bytes, key: GraphKey, form: GraphKey, index: int | None, holds: 
         if is_fault_of_gpu(error):
             raise
         return graph_miss(misses.DAMAGED, f"its entry cannot be read: {type(error).__name__}: {error}")
-    if form.options != key.options and any("attention" in each.operator for each in assumptions):
+    if ATTENTION_LIBRARY in key.options.keys() - form.options.keys() and any(
+        "attention" in each.operator for each in assumptions
+    ):
         return graph_miss(
             misses.OTHER_OPTION, f"{ATTENTION_LIBRARY} is {key.options[ATTENTION_LIBRARY]} here"
         )
     if wrong := layouts.first_wrong(assumptions):
         return graph_miss(misses.OTHER_LAYOUT, wrong)
-    return result
+    return Hit(name, entry, result)

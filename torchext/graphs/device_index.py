@@ -6,6 +6,7 @@ device instead of the tensors'.
 """
 
 import re
+from collections.abc import Iterable
 from functools import cache
 
 _MARK = "\0device\0"
@@ -39,6 +40,8 @@ def with_index(text: str, index: int) -> str:
     return text.replace(_MARK, str(index))
 
 
-def is_portable(code: str, index: int) -> bool:
-    """Whether `without_index` leaves nothing that looks like a device's number."""
+def is_portable(code: str, index: int, quoted: Iterable[str] = ()) -> bool:
+    """Whether `without_index` leaves nothing that looks like a device's number, and the user's text alone."""
+    if any(_spelled(index).search(_COMMENT.sub("", text)) for text in quoted):
+        return False
     return _SUSPECT.search(without_index(_COMMENT.sub("", code), index)) is None

@@ -38,7 +38,7 @@ def _vector_isa() -> str:
 # What C++ kernels are written for: (the text that shows the dependence, this host's value).
 _HOST: dict[str, tuple[str, Callable[[], object]]] = {
     "vector instructions": ("at::vec::", _vector_isa),
-    "CPU threads": ("num_threads(", torch.get_num_threads),
+    "CPU threads": ("#pragma omp parallel", torch.get_num_threads),
 }
 
 
@@ -51,20 +51,33 @@ class Entry:
 
     @classmethod
     def record(
-        cls, key: GraphKey, result: Any, assumptions: Sequence[Assumption], index: int | None
+        cls,
+        key: GraphKey,
+        result: Any,
+        assumptions: Sequence[Assumption],
+        index: int | None,
+        quoted: Sequence[str],
+        for_any_threads: bool,
     ) -> "Entry":
-        """`result` is AOTAutograd's bundled cache entry, and `index` the device of a graph that has one."""
+        """`result` is AOTAutograd's bundled cache entry, or for a lowered graph Inductor's output.
+
+        `index` is the device of a graph that has one, and `quoted` the user's text in its code.
+        """
         result = _for_storage(result)
         code = "\n".join(graph.source_code for graph in _graphs(result))
         if private("_inductor.runtime.cache_dir_utils").cache_dir() in code:
             raise Unstorable("its code names files in Inductor's cache directory, as cpp_wrapper's does")
         conditions = {name: str(read()) for name, (sign, read) in _HOST.items() if sign in code}
-        if index is not None and not is_portable(code, index):
+        if for_any_threads and "num_threads(" not in code:
+            conditions.pop("CPU threads", None)
+        if index is not None and not is_portable(code, index, quoted):
             conditions["device"] = str(index)
         stream = io.BytesIO()
         try:
             with private("utils._python_dispatch")._disable_current_modes():
-                _Pickler(stream, index).dump((result, list(assumptions)))
+                _Pickler(stream, index, [graph.source_code for graph in _graphs(result)]).dump(
+                    (result, list(assumptions))
+                )
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
             raise Unstorable(f"it cannot be pickled: {error}") from error
         return cls(key, result.guards_expr or None, conditions, stream.getvalue())
@@ -77,7 +90,7 @@ class Entry:
                 yield name, here, stored
 
     def load(self, index: int | None) -> tuple[Any, list[Assumption]]:
-        """AOTAutograd's cache entry for device `index`, and what it assumes."""
+        """The result for device `index`, and what it assumes."""
         with private("utils._python_dispatch")._disable_current_modes():
             result, assumptions = _Unpickler(io.BytesIO(self.body), index).load()
         for graph in _graphs(result):
@@ -85,14 +98,14 @@ class Entry:
             graph.cache_key = private("_inductor.codecache").code_hash(graph.source_code)
             if index is not None and graph.device_idxs:
                 graph.device_idxs = type(graph.device_idxs)([index])
-        metadata = result.runtime_metadata
+        metadata = getattr(result, "runtime_metadata", None)
         if index is not None and getattr(metadata, "graphsafe_rng_state_index", None) is not None:
             metadata.graphsafe_rng_state_index = index
         return result, assumptions
 
     def store_key(self, assumptions: Sequence[Assumption]) -> str:
         """Entries for one graph lie side by side when they serve different shapes or nodes."""
-        outcomes = [assumption.outcome for assumption in assumptions]
+        outcomes = [assumption.outcome + assumption.dtypes for assumption in assumptions]
         return self.key.prefix + hash_of([self.key.digest, self.guards, self.conditions, outcomes])[:32]
 
     def to_bytes(self) -> bytes:
@@ -113,6 +126,8 @@ class Entry:
 
 
 def _graphs(result: Any) -> list[Any]:
+    if not hasattr(result, "compiled_fw"):
+        return [result]
     return [half.result for half in (result.compiled_fw, result.compiled_bw) if half is not None]
 
 
@@ -121,10 +136,13 @@ def _for_storage(result: Any) -> Any:
     if not all(hasattr(graph, "source_code") for graph in _graphs(result)):
         raise Unstorable("Inductor did not write a Python wrapper for it")
     result = copy.copy(result)
-    result.compiled_fw, result.compiled_bw = copy.copy(result.compiled_fw), copy.copy(result.compiled_bw)
-    result.pre_save()
-    for name in _LOGS_OF_ENTRY:
-        setattr(result, name, None)
+    if hasattr(result, "compiled_fw"):
+        result.compiled_fw, result.compiled_bw = copy.copy(result.compiled_fw), copy.copy(result.compiled_bw)
+        result.pre_save()
+        for name in _LOGS_OF_ENTRY:
+            setattr(result, name, None)
+    else:
+        result.prepare_for_serialization()
     for graph in _graphs(result):
         graph._triton_bundle = None
         graph.source_code = _KERNEL_PATH.sub(r"\1", graph.source_code)
@@ -136,17 +154,21 @@ def _for_storage(result: Any) -> Any:
 class _Pickler(pickle.Pickler):
     """Leaves out device `index`, and keeps the GPU's constants as CPU data."""
 
-    def __init__(self, stream: io.BytesIO, index: int | None) -> None:
+    def __init__(self, stream: io.BytesIO, index: int | None, code: Sequence[str]) -> None:
         super().__init__(stream, protocol=5)
-        self._index = index
+        self._index, self._code = index, code
 
     def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
         if isinstance(value, torch.Tensor):
             return self._constant(value)
         if self._index is None:
             return None
-        if type(value) is str and (neutral := without_index(value, self._index)) != value:
-            return "text", neutral
+        if (
+            type(value) is str
+            and value in self._code
+            and (text := without_index(value, self._index)) != value
+        ):
+            return "text", text
         if type(value) is torch.device and value == torch.device("cuda", self._index):
             return ("device",)
         return None

@@ -26,23 +26,22 @@ def gpu_indices(gm: Any, example_inputs: Sequence[Any]) -> list[int]:
     return sorted({device.index or 0 for device in devices if device.type == "cuda"})
 
 
-def may_depend_on_rank(gm: Any, example_inputs: Sequence[Any]) -> bool:
-    """Tracing a distributed tensor, or bucketing collectives, writes the rank into the code."""
-    modules = {type(tensor).__module__ for tensor in all_tensors(gm, example_inputs)}
-    return any(module.startswith("torch.distributed") for module in modules) or any(
-        "c10d" in str(node.target) for node in all_nodes(gm) if node.op == "call_function"
-    )
+def has_collectives(gm: Any) -> bool:
+    """Bucketing them writes the rank into the code."""
+    return any("c10d" in str(node.target) for node in all_nodes(gm) if node.op == "call_function")
+
+
+def is_strided(value: Any) -> bool:
+    return type(value) is torch._subclasses.FakeTensor and value.layout == torch.strided
 
 
 def overlapping(inputs: Sequence[Any]) -> list[list[tuple[int, str]]]:
     """Each set of inputs whose memory may overlap, as their positions and storage offsets."""
     spans = []
     for position, value in enumerate(inputs):
-        if type(value) is torch._subclasses.FakeTensor and value.layout == torch.strided:
-            start = _hint(value.storage_offset())
-            steps = (
-                (_hint(n) - 1) * _hint(step) for n, step in zip(value.shape, value.stride(), strict=True)
-            )
+        if is_strided(value):
+            start = hint(value.storage_offset())
+            steps = ((hint(n) - 1) * hint(step) for n, step in zip(value.shape, value.stride(), strict=True))
             span = (start * value.element_size(), (start + sum(steps) + 1) * value.element_size())
             spans.append((value.untyped_storage()._cdata, *span, position))
     groups: list[list[tuple[int, str]]] = []
@@ -55,7 +54,7 @@ def overlapping(inputs: Sequence[Any]) -> list[list[tuple[int, str]]]:
     return sorted(sorted(group) for group in groups if len(group) > 1)
 
 
-def _hint(size: Any) -> int:
+def hint(size: Any) -> int:
     """A size's value in this call, read without adding a guard. One that data decides counts as 1."""
     return size if isinstance(size, int) else int(1 if size.node.hint is None else size.node.hint)
 
@@ -84,3 +83,14 @@ def input_names(gm: Any) -> list[str]:
     placeholders = gm.graph.find_nodes(op="placeholder")
     names = (getattr(getattr(node, "_dynamo_source", None), "name", node.name) for node in placeholders)
     return [str(name() if callable(name) else name) for name in names]
+
+
+def lowered_names(gm: Any, names: Sequence[str]) -> list[str]:
+    """The same for a half that AOTAutograd made, as far as its inputs are those of Dynamo's graph."""
+    placeholders = gm.graph.find_nodes(op="placeholder")
+    positions = (getattr(node.meta.get("desc"), "idx", len(names)) for node in placeholders)
+    is_forward = not any("tangent" in node.name for node in placeholders)
+    return [
+        names[at] if is_forward and at < len(names) else node.name
+        for node, at in zip(placeholders, positions, strict=True)
+    ]

@@ -1,23 +1,24 @@
-"""A graph's key: torch's own account of what the code depends on, less the host and the device index.
+"""A graph's key: its structure, and torch's account of all else that the code depends on, less the host.
 
 It is kept in parts, so that a miss can say which of them differs.
 """
 
 import hashlib
 import json
-import os
 import pickle
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
-from torchext.graphs import inspection
-from torchext.graphs.device_index import without_index
+from torchext.compiler.fingerprint import Opaque
+from torchext.graphs import inspection, overlooked
+from torchext.graphs.description import users_code
+from torchext.graphs.structure import THE_GPU, Structure, is_the_gpu
+from torchext.needs import private
 from torchext.targets import Profile
 from torchext.targets.installed import local_software
 
@@ -30,15 +31,17 @@ _NOT_IN_THE_CODE = re.compile(
 _CONFIGS = {"inductor_config": "", "inductor_config_comms": "comms.", "autograd_config": "functorch."}
 # The profile and the Triton build stand for the first; an entry that needs the others says so.
 _REPLACED = ("system_info", "cpp_runtime_thread_count", "default_cuda_device_index")
-# These choose layouts and kernels in torch's C++, and torch's key overlooks them.
-_VARIABLES = (
-    "PYTORCH_MIOPEN_SUGGEST_NHWC",
-    "PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM",
-    "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL",
-)
-ATTENTION_LIBRARY = "torch.backends.cuda.preferred_rocm_fa_library()"
-# Positions in a table of this process. The kernels and constants that they stand for are in the key.
-_SIDE_TABLE = re.compile(r"\b(kernel_idx|constant_args_idx) = \d+")
+
+
+class Place(NamedTuple):
+    """Where a graph runs."""
+
+    profiles: Sequence[Profile]
+    device: int | None  # the index of its GPU, if it has just one; several stay in the key
+
+    @property
+    def kind(self) -> str:
+        return f"graphs/{self.profiles[0].target}"
 
 
 class Input(NamedTuple):
@@ -58,9 +61,12 @@ class GraphKey:
     gpu: str
     builds: Mapping[str, str]
     options: Mapping[str, str]
-    # For people. These two are not part of the digest.
+    # The rest explain a miss, and are not part of the digest.
     profile: str
     described: Sequence[Input]
+    stage: str = ""  # "graph", or for a lowered one "forward" or "backward"; the first packs have none
+    operations: Sequence[str] = ()
+    unaided: Sequence[str] = ()  # the options that the first packs' keys can do without
 
     @cached_property
     def digest(self) -> str:
@@ -70,16 +76,6 @@ class GraphKey:
     def prefix(self) -> str:
         """How the store's keys for this graph begin."""
         return self.family + self.digest[:16]
-
-    def earlier_forms(self, profiles: Sequence[Profile]) -> Iterator["GraphKey"]:
-        """This key as the earliest packs have it: with a figure for registers, and no attention library."""
-        options = {name: value for name, value in self.options.items() if name != ATTENTION_LIBRARY}
-        for figure in (None, 65536, 131072):
-            gpus = (
-                p.identity.replace(" threads", f" registers={figure or p.registers} threads")
-                for p in profiles
-            )
-            yield replace(self, gpu="; ".join(gpus), options=options)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -93,10 +89,24 @@ def hash_of(document: Any) -> str:
     return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
 
 
-def make_key(
-    details: Any, dumps: Callable[[Any], bytes], profiles: Sequence[Profile], names: Sequence[str]
-) -> GraphKey:
-    """`details` is torch's AOTAutogradCacheDetails, and `dumps` pickles its parts for hashing."""
+def pickler_class(stock: type, index: int | None) -> type:
+    """Torch's pickler for keys, which leaves out device `index` and takes no code of the user's by name."""
+
+    class Pickler(stock):  # type: ignore[misc]
+        neutral: Callable[[str], str] | None = None  # how the first packs' keys changed each string
+
+        def persistent_id(self, value: Any) -> str | None:
+            if type(value) is str and self.neutral:
+                return text if (text := self.neutral(value)) != value else None
+            if callable(value) and not self.neutral and (text := users_code(value)):
+                return text
+            return THE_GPU if is_the_gpu(value, index) else None
+
+    return Pickler
+
+
+def make_key(details: Any, dumps: Callable[[Any], bytes], place: Place, names: Sequence[str]) -> GraphKey:
+    """`details` is torch's account of a graph, before AOTAutograd or after it. Raises `Opaque`."""
 
     def digest(value: Any) -> str:
         return hashlib.sha256(dumps(value)).hexdigest()
@@ -106,7 +116,7 @@ def make_key(
         return plain if plain is not None and len(plain) <= 100 else "#" + digest(plain or value)[:32]
 
     parts = {name: value for name, value in vars(details).items() if name not in _REPLACED}
-    gm, inputs, aot_config = parts.pop("gm"), parts.pop("example_inputs"), parts.pop("aot_config")
+    gm, inputs, aot_config = parts.pop("gm"), parts.pop("example_inputs"), parts.pop("aot_config", None)
     local = local_software()
     builds = {
         "torch": f"{local.torch} ({parts.pop('torch_version').hex()[:16]})",
@@ -117,73 +127,47 @@ def make_key(
         values = parts.pop(config, {})
         values = pickle.loads(values) if isinstance(values, bytes) else values
         parts |= {prefix + name: value for name, value in values.items() if not _NOT_IN_THE_CODE.match(name)}
-    parts |= _overlooked(gm, inputs)
-    return GraphKey(
-        family=hash_of(inspection.operations(gm))[:16],
+    if aot_config is None:
+        stage, static = (
+            "backward" if details.fx_kwargs.get("is_backward") else "forward",
+            details.fx_kwargs.get("static_input_idxs"),
+        )
+        structure = Structure(gm, dumps, place.device, traces=False, differentiates=False)
+        context = private("_inductor.utils").get_donated_idxs() if stage == "backward" else None
+    else:
+        stage, static = (
+            "graph",
+            [*range(aot_config.num_params_buffers), *(aot_config.static_input_indices or ())],
+        )
+        tensors = list(inspection.all_tensors(gm, inputs))
+        for tensor in filter(private("utils._python_dispatch").is_traceable_wrapper_subclass, tensors):
+            raise Opaque(f"how a {type(tensor).__name__} dispatches")
+        differentiates = any(
+            tensor.grad_fn or (tensor.requires_grad and details.grad_enabled) for tensor in tensors
+        )
+        structure = Structure(gm, dumps, place.device, traces=True, differentiates=differentiates)
+        parts |= overlooked.decompositions(aot_config.decompositions or {})
         # Where Dynamo found each input changes no code, and a wrapper such as FSDP changes it.
-        model=digest((gm, replace(aot_config, aot_autograd_arg_pos_to_source=None))),
+        context = replace(aot_config, aot_autograd_arg_pos_to_source=None)
+    parts |= overlooked.settings(gm, inputs, static or ())
+    described = {
+        name: "#" + hash_of(value)[:32]
+        for name, value in (structure.parts | overlooked.inductors_extensions()).items()
+    }
+    operations = inspection.operations(gm)
+    return GraphKey(
+        family=hash_of(operations)[:16],
+        model=digest((stage, structure.digest, context)),
         inputs=digest(inputs),
-        gpu="; ".join(profile.identity for profile in profiles),
+        gpu="; ".join(profile.identity for profile in place.profiles),
         builds=builds,
-        options={name: text(value) for name, value in parts.items()},
-        profile=", ".join(profile.name for profile in profiles),
+        options={name: text(value) for name, value in parts.items()} | described,
+        profile=", ".join(profile.name for profile in place.profiles),
         described=[_describe(*pair) for pair in zip(_padded(names, len(inputs)), inputs, strict=True)],
+        stage=stage,
+        operations=operations,
+        unaided=sorted(structure.unaided),
     )
-
-
-def without_place(value: Any, index: int | None) -> str | None:
-    """What stands in a key for a value that names device `index` or this process; None for any other."""
-    if type(value) is str and len(value) > 5:
-        neutral = _SIDE_TABLE.sub(r"\1", value if index is None else without_index(value, index))
-        return neutral if neutral != value else None
-    if type(value) is torch.device and value.type == "cuda" and index is not None and value.index == index:
-        return "the graph's GPU"
-    return None
-
-
-@contextmanager
-def without_tensor_types(gm: Any) -> Iterator[None]:
-    """Dynamo annotates an input with its class, which differs between fake and real tensors."""
-    typed = {
-        node: node.type
-        for node in inspection.all_nodes(gm)
-        if isinstance(node.type, type) and issubclass(node.type, torch.Tensor)
-    }
-    _retype(dict.fromkeys(typed))
-    try:
-        yield
-    finally:
-        _retype(typed)
-
-
-def _retype(types: Mapping[Any, Any]) -> None:
-    for node, kind in types.items():
-        node.type = kind
-    for module in {node.graph.owning_module for node in types} - {None}:
-        module.recompile()
-
-
-def _overlooked(gm: Any, inputs: Sequence[Any]) -> dict[str, Any]:
-    cuda, distributed = torch.backends.cuda, torch.distributed
-    found: dict[str, Any] = {name: os.environ.get(name) for name in _VARIABLES}
-    found |= {
-        "torch.backends.cudnn.enabled": torch.backends.cudnn.enabled,
-        "torch.backends.cuda.flash_sdp_enabled": cuda.flash_sdp_enabled(),
-        "torch.backends.cuda.mem_efficient_sdp_enabled": cuda.mem_efficient_sdp_enabled(),
-        "torch.backends.cuda.math_sdp_enabled": cuda.math_sdp_enabled(),
-    }
-    # "Default" is AOTriton, and a ROCm build says so once it has been asked.
-    if (library := cuda.preferred_rocm_fa_library().name) not in ("Default", "AOTriton"):
-        found[ATTENTION_LIBRARY] = library
-    # A graph that writes to an input is compiled for the other inputs that see the write.
-    found["inputs that overlap"] = inspection.overlapping(inputs)
-    if (
-        distributed.is_available()
-        and distributed.is_initialized()
-        and inspection.may_depend_on_rank(gm, inputs)
-    ):
-        found["rank"] = f"{distributed.get_rank()} of {distributed.get_world_size()}"
-    return found
 
 
 def _plain(value: Any) -> str | None:

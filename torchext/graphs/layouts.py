@@ -41,6 +41,7 @@ class Assumption:
     operator: str
     arguments: tuple[Any, Any]  # positional and named, with a _Tensor for each tensor
     outcome: str
+    dtypes: str = ""  # of the results; the first packs have none
 
 
 class LayoutCalls:
@@ -76,7 +77,7 @@ class LayoutCalls:
 
     def assumptions(self) -> list[Assumption]:
         """Each call with its outcome here, found as a node will find it."""
-        answered = (Assumption(*call, _outcome(*call)) for call in self._calls.values())
+        answered = (Assumption(*call, *_outcome(*call)) for call in self._calls.values())
         return [assumption for assumption in answered if not assumption.outcome.startswith("raises")]
 
     def _add(self, operator: str, arguments: tuple[Any, Any], dtype: Any = None) -> None:
@@ -92,11 +93,12 @@ class LayoutCalls:
 def first_wrong(assumptions: Iterable[Assumption]) -> str | None:
     """The first assumption that does not hold in this process, in words."""
     for assumption in assumptions:
-        outcome = _outcome(assumption.operator, assumption.arguments)
-        if outcome != assumption.outcome:
-            return (
-                f"{assumption.operator} {outcome} here; the stored graph assumes that it {assumption.outcome}"
-            )
+        outcome, dtypes = _outcome(assumption.operator, assumption.arguments)
+        stored = assumption.outcome
+        if outcome == stored and assumption.dtypes:
+            outcome, stored = dtypes, assumption.dtypes
+        if outcome != stored:
+            return f"{assumption.operator} {outcome} here; the stored graph assumes that it {stored}"
     return None
 
 
@@ -116,7 +118,7 @@ def _describe(value: Any, floats_as: Any = None) -> Any:
     raise _Unknown
 
 
-def _outcome(operator: str, arguments: tuple[Any, Any]) -> str:
+def _outcome(operator: str, arguments: tuple[Any, Any]) -> tuple[str, str]:
     called: list[str] = []
     try:
         function = reduce(getattr, operator.split("."), torch.ops)
@@ -132,11 +134,11 @@ def _outcome(operator: str, arguments: tuple[Any, Any]) -> str:
                 leaf for leaf in pytree.tree_leaves(function(*args, **kwargs)) if torch.is_tensor(leaf)
             ]
     except Exception as error:
-        return f"raises {type(error).__name__}"
+        return f"raises {type(error).__name__}", ""
     outcome = "gives " + ", ".join(f"{list(r.shape)} with strides {list(r.stride())}" for r in results)
     if operator == _ATTENTION:
         outcome += " by " + next((name for name in called if "attention" in name), "plain arithmetic")
-    return outcome
+    return outcome, "gives " + ", ".join(str(result.dtype) for result in results)
 
 
 @contextmanager

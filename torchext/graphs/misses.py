@@ -3,7 +3,7 @@
 import re
 import textwrap
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
 import torch
@@ -11,7 +11,9 @@ import torch
 from torchext.graphs.entry import Entry
 from torchext.graphs.inspection import graph_name
 from torchext.graphs.key import GraphKey
-from torchext.job import misses
+from torchext.graphs.options import known_choices, other_options
+from torchext.graphs.released_keys import TOO_OLD
+from torchext.job import journal, misses
 from torchext.job.misses import Miss
 from torchext.store import Store
 from torchext.targets import without_registers
@@ -26,14 +28,20 @@ def graph_miss(reason: str, detail: str) -> Miss:
     return Miss("graph", graph_name(), reason, detail)
 
 
-def explain(key: GraphKey, store: Store, own_kind: str) -> Miss:
-    """How `key` differs from the nearest stored one."""
+def explain(key: GraphKey, released: Callable[[], GraphKey | None], store: Store, own_kind: str) -> Miss:
+    """How `key` differs from the nearest one that was stored before this job."""
     kinds = sorted((kind for kind in store.kinds() if kind.startswith("graphs/")), key=own_kind.__ne__)
     # Dynamic shapes and types add operations, so the same model can be in another family.
-    near = list(_stored_keys(store, kinds, key.family)) or list(_stored_keys(store, kinds, ""))
+    near = list(_stored_keys(store, kinds, key.family, key)) or list(_stored_keys(store, kinds, "", key))
     if not near:
-        return graph_miss(misses.NEVER_SEEN, "no pack or cache holds a graph")
-    found = min((list(differences(key, other)) for other in near), key=_distance)
+        what = "a graph" if key.stage == "graph" else f"a lowered {key.stage} graph"
+        return graph_miss(misses.NEVER_SEEN, f"no pack or cache held {what} when this job began")
+    earlier = key if all(other.stage for other in near) else released()
+    if earlier is None and not (near := [other for other in near if other.stage]):
+        return graph_miss(misses.NEVER_SEEN, TOO_OLD)
+    found = min(
+        (list(differences(key if other.stage else earlier or key, other)) for other in near), key=_distance
+    )
     if not found:
         return graph_miss(misses.NEVER_SEEN, "another process has only just stored it")
     return graph_miss(found[0].reason, "; ".join(miss.detail for miss in found))
@@ -52,14 +60,16 @@ def differences(here: GraphKey, stored: GraphKey) -> Iterator[Miss]:
         yield graph_miss(
             misses.OTHER_GPU, f"built for {stored.profile} ({stored.gpu}), not {here.profile} ({here.gpu})"
         )
-    options = list(_option_differences(here.options, stored.options))
-    graph = _graph_difference(here, stored)
     # A setting such as autocast changes the graph as well, and is then the cause.
+    if choices := list(known_choices(here.options, stored.options)):
+        yield graph_miss(misses.OTHER_OPTION, "; ".join(choices))
+        return
+    options = list(other_options(here.options, stored.options))
+    graph = _graph_difference(here, stored)
     if graph and not (options and graph.reason == misses.OTHER_MODEL and _same_inputs(here, stored)):
         yield graph
     if options:
-        more = [f"and {len(options) - _MOST_NAMED} more"] if len(options) > _MOST_NAMED else []
-        yield graph_miss(misses.OTHER_OPTION, ", ".join(options[:_MOST_NAMED] + more))
+        yield graph_miss(misses.OTHER_OPTION, _first_few(options))
 
 
 def is_fault_of_gpu(error: Exception) -> bool:
@@ -82,13 +92,16 @@ def _graph_difference(here: GraphKey, stored: GraphKey) -> Miss | None:
     if (here.model, here.inputs) == (stored.model, stored.inputs):
         return None
     ours, theirs = ([item for item in key.described if item.shape] for key in (here, stored))
-    if [item.name for item in ours] != [item.name for item in theirs]:
+    tensors = _one_sided([_short(item.name) for item in ours], [_short(item.name) for item in theirs])
+    calls = _one_sided(here.operations, stored.operations) if stored.operations else ""
+    if len(ours) != len(theirs):
         return graph_miss(
-            misses.OTHER_MODEL,
-            f"it takes other tensors than the nearest stored graph ({len(ours)}, {len(theirs)})",
+            misses.OTHER_MODEL, f"it takes other tensors than the nearest stored graph: {tensors}"
         )
-    if here.family != stored.family and not any("_parameters[" in item.name for item in ours):
-        return graph_miss(misses.OTHER_MODEL, "no stored graph calls the same operations")
+    if here.family != stored.family and (tensors or not any("_parameters[" in item.name for item in ours)):
+        return graph_miss(
+            misses.OTHER_MODEL, f"no stored graph calls the same operations{calls and ': '}{calls}"
+        )
     for field, reason in (
         ("dtype", misses.OTHER_DTYPE),
         ("shape", misses.OTHER_SHAPE),
@@ -97,32 +110,49 @@ def _graph_difference(here: GraphKey, stored: GraphKey) -> Miss | None:
         for mine, its in zip(ours, theirs, strict=True):
             if (value := getattr(mine, field)) != (was := getattr(its, field)):
                 is_weight = "_parameters[" in mine.name and field == "shape"
-                name = mine.name.replace("._modules", "").replace("._parameters", "").replace("._buffers", "")
+                other = "was" if mine.name == its.name else f"{_short(its.name)}, in its place, was"
                 return graph_miss(
-                    misses.OTHER_MODEL if is_weight else reason, f"{name} is {value} here, and was {was}"
+                    misses.OTHER_MODEL if is_weight else reason,
+                    f"{_short(mine.name)} is {value} here, and {other} {was}",
                 )
+    detail = "it computes something else than the stored graph with the same inputs"
     return graph_miss(
-        misses.OTHER_MODEL, "it computes something else than the stored graph with the same inputs"
+        misses.OTHER_MODEL, f"{detail}: {calls or tensors or 'an argument or a constant differs'}"
     )
+
+
+def _short(name: str) -> str:
+    return re.sub(r"\._(modules|parameters|buffers)", "", name)
+
+
+def _one_sided(here: Sequence[str], stored: Sequence[str]) -> str:
+    sides = {"only here": (here, set(stored)), "only there": (stored, set(here))}
+    found = {where: [name for name in ours if name not in theirs] for where, (ours, theirs) in sides.items()}
+    return "; ".join(f"{_first_few(names)} {where}" for where, names in found.items() if names)
+
+
+def _first_few(items: list[str]) -> str:
+    more = [f"and {len(items) - _MOST_NAMED} more"] if len(items) > _MOST_NAMED else []
+    return ", ".join(items[:_MOST_NAMED] + more)
 
 
 def _same_inputs(here: GraphKey, stored: GraphKey) -> bool:
     return here.inputs == stored.inputs and here.family == stored.family
 
 
-def _option_differences(here: Mapping[str, str], stored: Mapping[str, str]) -> Iterator[str]:
-    for name in sorted({*here, *stored}):
-        value, was = here.get(name, "unset"), stored.get(name, "unset")
-        if value != was:
-            yield f"{name} differs" if "#" in (value[0], was[0]) else f"{name} is {value} here, and was {was}"
+def _distance(found: list[Miss]) -> tuple[bool, int, int]:
+    return (
+        any(miss.reason == misses.OTHER_MODEL for miss in found),
+        len(found),
+        sum(len(m.detail) for m in found),
+    )
 
 
-def _distance(found: list[Miss]) -> tuple[bool, int]:
-    return any(miss.reason == misses.OTHER_MODEL for miss in found), len(found)
-
-
-def _stored_keys(store: Store, kinds: list[str], prefix: str) -> Iterator[GraphKey]:
+def _stored_keys(store: Store, kinds: list[str], prefix: str, like: GraphKey) -> Iterator[GraphKey]:
     names = ((kind, name) for kind in kinds for name in store.keys(kind, prefix))
-    for kind, name in islice(names, _MOST_READ):
-        if entry := Entry.from_bytes(store.get(kind, name) or b""):
+    earlier = ((kind, name) for kind, name in names if not journal.was_missed(name[: len(like.prefix)]))
+    for kind, name in islice(earlier, _MOST_READ):
+        if (entry := Entry.from_bytes(store.get(kind, name) or b"")) and (
+            entry.key.stage or "graph"
+        ) == like.stage:
             yield entry.key

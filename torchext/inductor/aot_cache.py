@@ -5,7 +5,8 @@ the stages between those steps, and takes any error of theirs for a miss.
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 
 from torchext.graphs import inspection
 from torchext.graphs.entry import Unstorable
-from torchext.graphs.key import without_place, without_tensor_types
+from torchext.graphs.key import pickler_class
 from torchext.needs import private
 from torchext.patching import Patches
 from torchext.targets.installed import triton_identity
@@ -33,11 +34,13 @@ _INDUCTOR = {
 
 @dataclass(frozen=True)
 class Stages:
-    make_key: Callable[[Any, Callable[[Any], bytes], Any], str]  # of torch's details, its pickler, the graph
+    make_key: Callable[[Any, Any], str]  # of torch's details and its pickler
     no_key: Callable[[Exception], None]
     look_up: Callable[[Callable[[str], bool]], Any]  # takes the test of an entry's guards
-    load: Callable[[Callable[[], Any]], Any]
-    compile: Callable[[Callable[[], Any], bool], Any]  # the forward, or the backward
+    load: Callable[[Callable[[], Any], Any], Any]
+    compile: Callable[
+        [Callable[[], Any], Any, bool], Any
+    ]  # takes AOTAutograd's forward graph, or its backward
     save: Callable[[Any], None]
 
 
@@ -48,14 +51,11 @@ class AotCache:
         self._functorch, self._inductor = private("_functorch.config"), private("_inductor.config")
         self._until_looked_up = Patches()  # a compile inside this one must meet torch's own cache
         self._users = {name: getattr(self._functorch, name) for name in _FUNCTORCH}
-        self._users_inductor = {name: getattr(self._inductor, name) for name in _INDUCTOR}
-        self._inner_settings: Mapping[str, Any] = {}
         self._gm: Any = None
         self._aot_config: Any = None
         self._key: str | None = None
 
     def run(self, gm: Any, inputs: Sequence[Any], config: Mapping[str, Any], name: str | None) -> Any:
-        self._users_inductor |= {name: config[name] for name in _INDUCTOR if name in config}
         with Patches() as patches, self._until_looked_up as early, self._functorch.patch(_FUNCTORCH):
             early.wrap(self._module, "autograd_cache_key", self._keying)
             early.wrap(self._module, "AOTAutogradCachePickler", self._hashing)
@@ -80,9 +80,8 @@ class AotCache:
         self._until_looked_up.undo()
         private("_inductor.async_compile").AsyncCompile.wakeup()
 
-    def fall_back_to_inductor(self) -> None:
-        """The rest of the compile has the user's settings: a lazy backward, and Inductor's own cache."""
-        self._inner_settings = self._users_inductor
+    def restore_settings(self) -> None:
+        """The rest of the compile has the user's settings, and so a lazy backward."""
         for name, value in self._users.items():
             setattr(self._functorch, name, value)
         if self._aot_config is not None:
@@ -96,13 +95,11 @@ class AotCache:
         def autograd_cache_key(mod: Any, example_inputs: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
             self._gm, self._aot_config = getattr(mod, "gm", mod), config
             try:
-                if torch._dynamo.config.caching_precompile:
-                    raise Unstorable("caching_precompile keeps graphs in Dynamo's own cache")
-                if "autograd_function_apply" in inspection.operations(self._gm):
-                    for node in inspection.all_nodes(self._gm):  # torch looks at the outermost graph only
-                        self._module.check_node_safe(node)
-                with without_tensor_types(self._gm):
-                    return original(mod, example_inputs, config, *args, **kwargs)
+                if reason := reason_to_store_nothing():
+                    raise Unstorable(reason)
+                for node in inspection.all_nodes(self._gm):  # torch looks at the outermost graph only
+                    self._module.check_node_safe(node)
+                return original(mod, example_inputs, config, *args, **kwargs)
             except Exception as error:
                 self._no_key(error)
                 raise
@@ -110,16 +107,13 @@ class AotCache:
         return autograd_cache_key
 
     def _hashing(self, stock: Any) -> Any:
-        def persistent_id(_: Any, value: Any) -> str | None:
-            return without_place(value, self._index)
-
         def get_hash(pickler: Any, details: Any) -> str:
             if self._key is not None:  # torch's debug log hashes each part again
                 return str(stock.get_hash(pickler, details))
-            self._key = self._stages.make_key(details, pickler.dumps, self._gm)
+            self._key = self._stages.make_key(details, pickler)
             return self._key
 
-        return type("Pickler", (stock,), {"persistent_id": persistent_id, "get_hash": get_hash})
+        return type("Pickler", (pickler_class(stock, self._index),), {"get_hash": get_hash})
 
     def _look_up(self, key: str, local: bool, remote: bool, args: Any, *_: Any, **__: Any) -> Any:
         self._until_looked_up.undo()
@@ -133,17 +127,13 @@ class AotCache:
 
     def _load(self, result: Any, *args: Any, **kwargs: Any) -> Any:
         del result.wrap_post_compile
-        # Serving a kernel here is quicker than sending it to a compile process and back.
-        with self._inductor.patch(compile_threads=1), Patches() as patches:
-            # During a load, that digest only salts the key of Inductor's remote cache of winners.
-            patches.set(private("utils._triton"), "triton_hash_with_backend", triton_identity)
-            return self._stages.load(lambda: result.wrap_post_compile(*args, **kwargs))
+        with loading():
+            return self._stages.load(lambda: result.wrap_post_compile(*args, **kwargs), result)
 
     def _compile(self, *args: Any, **kwargs: Any) -> Any:
         self._until_looked_up.undo()
         inner = functools.partial(private("_inductor.compile_fx").compile_fx_inner, *args, **kwargs)
-        with self._inductor.patch(self._inner_settings):
-            return self._stages.compile(inner, bool(kwargs.get("is_backward")))
+        return self._stages.compile(inner, args[0], bool(kwargs.get("is_backward")))
 
     def _saving(self, original: Any) -> Any:
         def save(key: str, entry: Any, *args: Any, **kwargs: Any) -> None:
@@ -153,6 +143,23 @@ class AotCache:
                 original(key, entry, *args, **kwargs)
 
         return staticmethod(save)
+
+
+@contextmanager
+def loading() -> Iterator[None]:
+    # Serving a kernel here is quicker than sending it to a compile process and back.
+    with private("_inductor.config").patch(compile_threads=1), Patches() as patches:
+        # During a load, that digest only salts the key of Inductor's remote cache of winners.
+        patches.set(private("utils._triton"), "triton_hash_with_backend", triton_identity)
+        yield
+
+
+def reason_to_store_nothing() -> str | None:
+    if torch._dynamo.config.caching_precompile:
+        return "caching_precompile keeps graphs in Dynamo's own cache"
+    if torch.compiler.config.force_disable_caches:
+        return "force_disable_caches is set"
+    return "freezing makes constants of its weights" if torch._inductor.config.freezing else None
 
 
 def _without_timings(should_pad: Any) -> Any:

@@ -8,10 +8,11 @@ import torch
 
 from torchext import needs
 from torchext.graphs.inspection import gpu_indices
-from torchext.inductor.compilation import Compilation, GraphLog
+from torchext.inductor.compilation import Compilation
 from torchext.inductor.enabling import enable
 from torchext.inductor.fleet import fleet, is_rocm_node, other_gpus
 from torchext.inductor.role import Role
+from torchext.inductor.stored_graph import GraphLog
 from torchext.serving import hook
 from torchext.targets import Profile
 
@@ -53,15 +54,17 @@ class Backend:
             others = other_gpus(archs)
         submissions = []
 
-        def on_miss() -> None:
+        def before_compile() -> None:
             if self.forecast and others:
                 submissions.append(self.forecast(gm, example_inputs, mode, options, others))
 
         if server and needs.GRAPHS.is_available(server.strict or not self.role.value.forgives):
-            compilation = Compilation(gm, example_inputs, server, self.role, self.log, on_miss)
+            compilation = Compilation(gm, example_inputs, server, self.role, self.log, before_compile)
             compiled = compilation.run(inductor, name)
+            if not compilation.missed:
+                return compiled
         else:
-            on_miss()
+            before_compile()
             compiled = inductor(gm, example_inputs)
         for submit in submissions:
             submit()

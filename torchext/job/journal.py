@@ -29,6 +29,7 @@ class _ThisProcess:
         self.lineage = f"{os.environ.get(_LINEAGE, '')[-180:]}{secrets.token_hex(3)}"
         self.events: list[Event] = []
         self.said: set[str] = set()
+        self.missed: set[str] = set()
         self._files: dict[Path, int] = {}
 
     def file_in(self, directory: Path) -> int:
@@ -97,6 +98,29 @@ def own_events() -> Iterator[Event]:
     yield from list(_process.events)
     if directory := current():
         yield from events(directory, f"{_process.lineage}-")
+
+
+def note_miss(key: str) -> None:
+    """What this job builds after a miss was not prebuilt, and so explains no later miss."""
+    _process.missed.add(key)
+    if directory := current():
+        with suppress(OSError):
+            (directory / f"{key}.missed").touch()
+
+
+def was_missed(key: str) -> bool:
+    return key in _process.missed or (
+        (directory := current()) is not None and (directory / f"{key}.missed").exists()
+    )
+
+
+def forget_misses() -> None:
+    """Once serving ends, what this process has built counts as prebuilt."""
+    while _process.missed:
+        key = _process.missed.pop()
+        if directory := current():
+            with suppress(OSError):
+                (directory / f"{key}.missed").unlink()
 
 
 def has_enabled_ancestor() -> bool:

@@ -1,6 +1,7 @@
 """A kernel or a graph that was not in the store, and why. `stats()` counts misses by these words."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torchext.job import journal
@@ -26,6 +27,8 @@ OTHER_LAYOUT = "other layout"
 OTHER_DEVICE = "other device"
 OTHER_CPU = "other CPU"
 UNSTORABLE = "cannot be stored"
+LEFT_TO_INDUCTOR = "left to Inductor"  # only `verify` counts this one and the next
+COMPILED_ON_THE_NODE = "compiled on the node"
 
 
 @dataclass(frozen=True)
@@ -41,3 +44,42 @@ class Miss:
     def count(self) -> None:
         logging.getLogger("torchext").info("torchext: missed %s", self)
         journal.write("miss", self.kind, self.name, self.reason, self.detail)
+
+
+_RECORD = "or record a run without strict: torchext run -- COMMAND"
+_IN_THE_IMAGE = "build the pack in this node's image"
+_CURES = {
+    DAMAGED: "torchext verify tells whether a pack is intact; a cache mends itself without strict",
+    NO_SUCH_TARGET: "build its source again with --arch {gpu}; for a recording, torchext build PACK --arch {gpu} -o PACK",
+    OTHER_GPU: "build its source again with --arch {gpu}",
+    OTHER_OPTION: "build with the options and variables that this job uses",
+    **dict.fromkeys(
+        (OTHER_SPECIALISATION, OTHER_DTYPE, OTHER_SHAPE, OTHER_INPUT, OUTSIDE_GUARDS),
+        f"build with this job's dtypes and shapes, {_RECORD}",
+    ),
+    **dict.fromkeys((OTHER_SOURCE, OTHER_MODEL), "build again from the code that this job runs"),
+    **dict.fromkeys((OTHER_TRITON_BUILD, *OTHER_SOFTWARE.values()), _IN_THE_IMAGE),
+    **dict.fromkeys(
+        (OTHER_LAYOUT, OTHER_DEVICE, OTHER_CPU), "record a run on this node: torchext run -- COMMAND"
+    ),
+    NEVER_SEEN: f"build the pack from this job's model, {_RECORD}",
+    LEFT_TO_TRITON: "run without strict",
+    UNSTORABLE: "remove the cause, or compile this function with Inductor's own backend, whose kernels are still served",
+    LEFT_TO_INDUCTOR: 'compile it with backend="multiarch"',
+    COMPILED_ON_THE_NODE: "keep that work on the GPU or out of the graph, and build extensions into the image",
+}
+
+
+def cure(miss: Miss, gpu: str) -> str:
+    return _CURES[miss.reason].format(gpu=gpu)
+
+
+def grouped(misses: Iterable[Miss]) -> list[str]:
+    """A line for each graph's miss, which is the cause of its kernels', and then one for each kernel."""
+    groups: dict[object, list[Miss]] = {}
+    for miss in sorted(misses, key=lambda miss: miss.kind != "graph"):
+        groups.setdefault(miss.name if miss.kind == "kernel" else miss, []).append(miss)
+    return [
+        f"{first}" + (f", and {len(others)} more of its configs" if others else "")
+        for first, *others in groups.values()
+    ]

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from torchext.job import journal
-from torchext.job.misses import Miss
+from torchext.job.misses import Miss, grouped
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Stats:
     misses: Mapping[str, int]  # kernels, by reason
     graph_hits: int
     graph_misses: Mapping[str, int]
-    details: tuple[Miss, ...]  # each distinct miss
+    details: tuple[Miss, ...]  # each distinct miss, the graphs' first
 
     @classmethod
     def of(cls, events: Iterable[journal.Event]) -> "Stats":
@@ -33,7 +33,8 @@ class Stats:
             return dict((+reasons).most_common())
 
         kernels = (total("hit", "kernel"), total("build", "kernel"), by_reason("kernel"))
-        return cls(*kernels, total("hit", "graph"), by_reason("graph"), tuple(misses))
+        details = tuple(sorted(misses, key=lambda miss: miss.kind != "graph"))
+        return cls(*kernels, total("hit", "graph"), by_reason("graph"), details)
 
     def summary(self) -> str:
         line = f"kernels: {_counts(self.hits, self.misses)}, {self.builds} built"
@@ -45,7 +46,7 @@ class Stats:
         return asdict(self)
 
     def __str__(self) -> str:
-        return "\n  ".join([self.summary(), *map(str, self.details)])
+        return "\n  ".join([self.summary(), *grouped(self.details)])
 
 
 def _counts(hits: int, misses: Mapping[str, int]) -> str:

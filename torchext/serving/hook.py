@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchext import needs, settings
 from torchext.job import queue
-from torchext.job.journal import warn_once
+from torchext.job.journal import forget_misses, warn_once
 from torchext.patching import MissingHookPoint, Patches, probing
 from torchext.store import Store
 from torchext.targets import named_fleet, targets_of
@@ -99,6 +99,7 @@ def _uninstall_if_unused() -> None:
     if _installed and not _servers:
         _installed.undo()
         _installed = None
+        forget_misses()
 
 
 def _warn_of_other_software(store: Store) -> None:

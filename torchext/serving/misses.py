@@ -8,9 +8,9 @@ from typing import Any
 from torchext.bundle import Bundle
 from torchext.compiler.recipe import SAME_BUT_OPTIONS, SAME_NAME, Identity, Recipe
 from torchext.errors import BundleError, PackError
+from torchext.job.journal import warn_once, was_missed
 from torchext.job.misses import (
     DAMAGED,
-    LEFT_TO_TRITON,
     NEVER_SEEN,
     NO_SUCH_TARGET,
     OTHER_OPTION,
@@ -21,19 +21,23 @@ from torchext.job.misses import (
 from torchext.store import Store
 from torchext.store.entry import KERNELS, RECIPES
 
-HINTS = {
-    DAMAGED: "torchext verify tells whether a pack is intact; a cache mends itself without strict",
-    NO_SUCH_TARGET: "torchext build PACK --arch {target} -o PACK",
-    OTHER_OPTION: "build with the options and variables that this job uses",
-    OTHER_SPECIALISATION: "build with this job's dtypes and shapes, or record it: torchext run -- COMMAND",
-    OTHER_SOURCE: "build again from the code that this job runs",
-    OTHER_TRITON_BUILD: "build the pack in this node's image",
-    NEVER_SEEN: "record this job once without strict, with torchext run -- COMMAND, and build its cache",
-    LEFT_TO_TRITON: "run without strict",
-}
-
 _COMPARED = 16  # an autotuned kernel can have thousands of namesakes
 _SHOWN = 4
+_MOST_VALUES = 6  # of one constant, powers of two aside
+_values: dict[tuple[str, str], set[float]] = {}
+
+
+def warn_of_changing_constants(name: str, constants: Mapping[str, Any]) -> None:
+    """No pack can hold a kernel whose constexpr is a length or a scale. An autotuner's blocks are no such."""
+    for argument, value in constants.items():
+        if type(value) is float or (type(value) is int and value.bit_count() > 1):
+            (seen := _values.setdefault((name, argument), set())).add(value)
+            if len(seen) == _MOST_VALUES:
+                warn_once(
+                    f"{name} is compiled again for each value of its constexpr {argument}, so far "
+                    f"{', '.join(map(str, sorted(seen)))}. Make it a run-time argument, or round it up.",
+                    topic=f"{name} {argument}",
+                )
 
 
 def explain(wanted: Identity, target: str, store: Store) -> tuple[str, str]:
@@ -52,7 +56,7 @@ def explain(wanted: Identity, target: str, store: Store) -> tuple[str, str]:
             f"this GPU is {target}, and the kernel is built for {', '.join(sorted(present))}",
         )
     for digits in (SAME_BUT_OPTIONS, SAME_NAME):
-        if namesakes := list(islice(neighbours(wanted, digits, store), _COMPARED)):
+        if namesakes := list(islice(_neighbours(wanted, digits, store), _COMPARED)):
             _, reason, detail = min(_compare(wanted, other) for other in namesakes)
             return reason, detail
     for pack in store.packs:
@@ -61,9 +65,9 @@ def explain(wanted: Identity, target: str, store: Store) -> tuple[str, str]:
     return NEVER_SEEN, ""
 
 
-def neighbours(wanted: Identity, digits: int, store: Store) -> Iterator[Identity]:
+def _neighbours(wanted: Identity, digits: int, store: Store) -> Iterator[Identity]:
     for key in store.keys(RECIPES, wanted.key[:digits]):
-        if key != wanted.key and (data := store.get(RECIPES, key)):
+        if key != wanted.key and not was_missed(key) and (data := store.get(RECIPES, key)):
             with suppress(PackError):
                 yield Recipe.from_bytes(data).identity
 

@@ -16,8 +16,8 @@ from torchext.compiler.recipe import Recipe
 from torchext.compiler.request import KernelRequest, Unservable
 from torchext.errors import BundleError, StrictMiss, UnsupportedError
 from torchext.job import queue, stats
-from torchext.job.journal import warn_once
-from torchext.job.misses import LEFT_TO_TRITON, Miss
+from torchext.job.journal import note_miss, warn_once
+from torchext.job.misses import LEFT_TO_TRITON, Miss, cure
 from torchext.patching import MOVED
 from torchext.serving import misses
 from torchext.serving.compiled_kernel import compiled_kernel
@@ -47,6 +47,8 @@ class KernelServer:
     def compile(self, src: Any, target: Any, options: Mapping[str, Any] | None = None) -> Any:
         """`target` is Triton's GPUTarget or a processor's name. Errors in the kernel are Triton's own."""
         name, processor = str(getattr(src, "name", src)), getattr(target, "arch", target)
+        if hasattr(src, "fn"):  # Triton notes the globals that it checks at each launch, and may refuse them
+            src.fn.cache_key  # noqa: B018
         try:
             return self._serve(src, processor, options)
         except Unservable as reason:
@@ -80,6 +82,8 @@ class KernelServer:
         name, target = request.identity.name, request.target
         if stored is None:
             self._miss(name, target, *misses.explain(request.identity, target, self.store))
+            note_miss(request.identity.key)
+            misses.warn_of_changing_constants(name, request.constants)
         elif target in stored.rejections and not request.trace.error:
             self._miss(name, target, LEFT_TO_TRITON, "it was refused when it was built")
         else:
@@ -100,12 +104,12 @@ class KernelServer:
         return None
 
     def _miss(self, name: str, target: str, reason: str, detail: str) -> None:
-        Miss("kernel", name, reason, detail).count()
+        (miss := Miss("kernel", name, reason, detail)).count()
         if self.strict:
             raise StrictMiss(
                 f"{name} is not prebuilt for this GPU ({target}): {reason}",
                 evidence=[detail],
-                hint=misses.HINTS[reason].format(target=target),
+                hint=cure(miss, target),
             )
 
     def _build(self, request: KernelRequest) -> Bundle | None:

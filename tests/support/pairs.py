@@ -1,6 +1,6 @@
-"""Pairs of kernels that differ in one value, hidden in the Python that users write.
+"""Pairs of kernels, and of models, that differ in one value, hidden in the Python that users write.
 
-A value is wrapped in up to three carriers, delivered to the kernel in some way, and unwrapped there.
+A value is wrapped in up to three carriers, taken to some place in the program, and unwrapped there.
 """
 
 import random
@@ -73,7 +73,8 @@ CARRIERS = {
     "closure": ("{n} = (lambda a: lambda: a)({v})", "{c}()"),
     "exec": ("exec('''def {n}(): return {v}''')", "{c}()"),
     "either": (
-        "def T{n}(): pass\ndef U{n}(): pass\nT{n}.a = {v}; U{n}.a = 1\n{n} = lambda c=1: (T{n} if c else U{n}).a",
+        "def T{n}(): pass\ndef U{n}(): pass\nT{n}.a = {v}; U{n}.a = 1\n"
+        "{n} = lambda c=1: (T{n} if c else U{n}).a",
         "{c}()",
     ),
     "function attribute": ("def {n}(): pass\n{n}.a = {v}", "{c}.a"),
@@ -111,25 +112,128 @@ DELIVERIES = {
 }
 
 
-def pair(seed):
+# Where a model's `f` uses the value `{read}`. What it registers with torch, it takes back through `undo`.
+OPERATOR = """
+@torch.library.custom_op("pairs::op", mutates_args=())
+def op(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+op.register_fake(lambda x: torch.empty_like(x))
+f = op
+"""
+LIBRARY = """
+library = torch.library.Library("pairs", "FRAGMENT"); undo.callback(library._destroy)
+library.define("{name}(Tensor x) -> Tensor")
+def f(x):
+    return torch.ops.pairs.{name}(x)
+"""
+SITES = {
+    "number": "K = {read}\ndef f(x):\n    return x * K",
+    "variable's name": "K = int({read})\ndef f(x):\n    kernel_idx = K * x\n    return kernel_idx",
+    "constant": "K = {read}\ndef f(x):\n    return x * torch.tensor([K] * 4, dtype=x.dtype)",
+    "allow_in_graph": "@torch.compiler.allow_in_graph\ndef g(x):\n    return x * {read}\nf = lambda x: g(x)",
+    "under torch's name": """
+@torch.compiler.allow_in_graph
+@functools.wraps(torch.nn.functional.softsign)
+def g(x):
+    return x * {read}
+f = lambda x: g(x)""",
+    "tensor's method": """
+undo.enter_context(mock.patch.object(torch.Tensor, "norm", lambda x: x * {read}))
+f = lambda x: x.norm()""",
+    "backward formula": OPERATOR + "op.register_autograd(lambda ctx, grad: grad * {read})",
+    "saved by a formula": OPERATOR
+    + """
+def keep(ctx, inputs, output):
+    ctx.factor = {read}
+op.register_autograd(lambda ctx, grad: grad * ctx.factor, setup_context=keep)""",
+    "triton_op": """
+@torch.library.triton_op("pairs::op", mutates_args=())
+def f(x: torch.Tensor) -> torch.Tensor:
+    return x * {read}
+f.register_autograd(lambda ctx, grad: grad)""",
+    "composite operator": LIBRARY.format(name="composite")
+    + 'library.impl("composite", lambda x: x * {read}, "CompositeImplicitAutograd")',
+    "formula of a library": LIBRARY.format(name="plain")
+    + """
+library.impl("plain", lambda x: x.clone(), "CompositeExplicitAutograd")
+torch.library.register_autograd("pairs::plain", lambda ctx, grad: grad * {read}, lib=library)""",
+    "text": """
+@torch.library.custom_op("pairs::text", mutates_args=())
+def op(x: torch.Tensor, text: str) -> torch.Tensor:
+    return x * int(text.split()[-1])
+op.register_fake(lambda x, text: torch.empty_like(x)); op.register_autograd(lambda ctx, grad: (grad, None))
+K = "kernel_idx = " + str(int({read}))
+f = lambda x: op(x, K)""",
+    "autograd function": """
+K = {read}
+class F(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x + 1)
+    backward = staticmethod(lambda ctx, grad: grad * K)
+f = lambda x: F.apply(x)""",
+    "decomposition": """
+table = torch._inductor.decomposition.select_decomp_table()
+undo.enter_context(mock.patch.dict(table, {{torch.ops.aten.erfinv.default: lambda x: x * {read}}}))
+f = lambda x: x.erfinv()""",
+    "autocast's default": """
+undo.callback(torch.set_autocast_dtype, "cpu", torch.get_autocast_dtype("cpu"))
+torch.set_autocast_dtype("cpu", torch.float16 if {read} in (2, 240) else torch.bfloat16)
+def f(x):
+    with torch.autocast("cpu"):
+        return (x @ x).float()""",
+}
+NESTS = [
+    "model = lambda x: f(x)",
+    "model = lambda x: checkpoint(lambda t: f(t).sin(), x, use_reentrant=False)",
+    "g = lambda t: checkpoint(lambda u: f(u), t, use_reentrant=False)\n"
+    "model = lambda x: checkpoint(g, x, use_reentrant=False)",
+    "region = torch.compiler.nested_compile_region(lambda t: f(t) + 1)\nmodel = lambda x: region(x)",
+    "model = lambda x: torch.cond(x.sum() > 0, lambda t: f(t) + 1, lambda t: t + 2, (x,))",
+    "class Model(torch.nn.Module):\n    def forward(self, x):\n        return f(x @ x)\nmodel = Model()",
+]
+MODEL_HEAD = """
+import contextlib, torch, torch._inductor.decomposition
+from unittest import mock
+from torch.utils.checkpoint import checkpoint
+undo = contextlib.ExitStack()
+"""
+
+
+def _hidden(choose, values, depths):
+    """The definitions of each of two values' carriers, the outermost's name, and how to unwrap that."""
+    carriers = choose.choices(list(CARRIERS.values()), k=choose.choice(depths))
+
+    def definitions(value):
+        inner = [value, *(f"n{depth}" for depth in range(len(carriers)))]
+        lines = (text.format(n=inner[depth + 1], v=inner[depth]) for depth, (text, _) in enumerate(carriers))
+        return "\n".join([HEAD, "C = None", *lines, f"top = {inner[-1]}", ""])
+
+    def unwrap(text):
+        for _, access in reversed(carriers):
+            text = access.format(c=text)
+        return text
+
+    return map(definitions, choose.choice(values)), unwrap
+
+
+def kernels(seed):
     """Two modules, each with a `kernel` and its constant `C`."""
     choose = random.Random(seed)
-    carriers = choose.choices(list(CARRIERS.values()), k=choose.choice([1, 1, 2, 3]))
+    heads, unwrap = _hidden(choose, VALUES, [1, 1, 2, 3])
     delivery, start = choose.choice(list(DELIVERIES.values()))
+    return [
+        head + delivery.format(o="top", read=unwrap(start.format(o="top")), take=unwrap("c"))
+        for head in heads
+    ]
 
-    def module(value):
-        lines = [HEAD, "C = None"]
-        for depth, (definition, _) in enumerate(carriers):
-            lines.append(definition.format(n=f"n{depth}", v=value))
-            value = f"n{depth}"
 
-        def unwrap(text):
-            for _, access in reversed(carriers):
-                text = access.format(c=text)
-            return text
-
-        return "\n".join(
-            [*lines, delivery.format(o=value, read=unwrap(start.format(o=value)), take=unwrap("c"))]
-        )
-
-    return [module(value) for value in choose.choice(VALUES)]
+def models(seed):
+    """Two modules, each with a `model` and an `undo`, and whether it trains and has dynamic shapes."""
+    choose = random.Random(seed)
+    heads, unwrap = _hidden(choose, VALUES[:2], [0, 1, 1, 2])
+    site = list(SITES.values())[seed % len(SITES)].format(read=unwrap("top"))
+    nest = choose.choice(NESTS)
+    return (
+        [f"{head}{MODEL_HEAD}{site}\n{nest}" for head in heads],
+        choose.random() < 0.8,
+        choose.random() < 0.2,
+    )

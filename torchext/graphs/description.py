@@ -1,0 +1,147 @@
+"""The Python that torch runs while it compiles a graph, described as exactly as a kernel's.
+
+Torch's key has only the name of a custom operator, and so misses its backward formula and its decomposition.
+"""
+
+import functools
+import sys
+import types
+from typing import Any
+
+import torch
+
+from torchext.compiler.fingerprint import Fingerprint, Opaque
+from torchext.needs import private
+
+_TORCHS_OPERATORS = (
+    *("aten", "prim", "prims", "higher_order", "inductor", "inductor_prims", "rngprims", "debugprims"),
+    *("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem"),
+    *("fsdp", "mkl", "mkldnn", "onednn", "quantized", "_quantized", "profiler", "streams"),
+)
+_VALUES = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, complex)
+_TRACED = ("CompositeImplicitAutograd", "Functionalize", "FuncTorchBatched")
+_AUTOCAST = ("AutocastCUDA", "AutocastCPU")
+_AUTOGRAD = ("Autograd", "AutogradCUDA", "AutogradCPU")
+
+
+def is_foreign(function: Any) -> bool:
+    """Whether this is Python of the user's or of another library's, whatever name it has been given."""
+    return isinstance(function, types.FunctionType) and not _is_torchs(function.__globals__.get("__name__"))
+
+
+def _is_torchs(module: object) -> bool:
+    return str(module).partition(".")[0] in ("torch", "torchext")  # a virtual GPU stands in for some of torch
+
+
+def custom_overloads(target: Any) -> list[Any]:
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return [
+            each for name in sorted(target.overloads()) for each in custom_overloads(getattr(target, name))
+        ]
+    return (
+        [target]
+        if isinstance(target, torch._ops.OpOverload) and target.namespace not in _TORCHS_OPERATORS
+        else []
+    )
+
+
+class Description(Fingerprint):
+    """Takes torch's own functions by name. Without `traces`, AOTAutograd has run and only Inductor is left."""
+
+    def __init__(self, traces: bool = True) -> None:
+        super().__init__()
+        self._traces = traces
+
+    def traced_python(self, operator: Any, differentiates: bool) -> tuple[Any, ...]:
+        """What AOTAutograd would run in place of a custom operator, or around it. Empty for a plain call."""
+        if not self._traces:
+            return ()
+        name = operator.name()
+        definition = private("_library.custom_ops").OPDEFS.get(name)
+        keys = [*_TRACED, *(_AUTOCAST if torch._C._is_any_autocast_enabled() else ())]
+        keys += _AUTOGRAD if differentiates and not definition else ()
+        for key in keys:  # the dispatcher does not give these back
+            if torch._C._dispatch_has_kernel_for_dispatch_key(name, key):
+                raise Opaque(f"the {key} kernel of {name}")
+        rules = private("_library.simple_registry").singleton.find(name).torch_dispatch_rules._data
+        found = [*operator.py_kernels.values(), *operator.python_key_table.values()]
+        found += definition._torch_dispatch_fns.values() if definition else rules.values()
+        found += (
+            [definition._backward_fn, definition._setup_context_fn] if definition and differentiates else []
+        )
+        return tuple(filter(None, found))
+
+    def _compound(self, value: Any, kind: type) -> str:
+        if isinstance(value, _VALUES) or (_is_torchs(kind.__module__) and hasattr(kind, "__members__")):
+            return repr(value)
+        if isinstance(value, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+            return self._operator(value)
+        if isinstance(value, private("_library.custom_ops").CustomOpDef):
+            return self._describe(value._opoverload)
+        if kind is functools.partial:
+            return f"partial {self._describe((value.func, value.args, value.keywords))}"
+        if kind.__module__ == "triton.runtime.autotuner":
+            return self._tuner(value)
+        if name := _torchs_name(value):
+            return name
+        if (
+            kind is types.FunctionType and not is_foreign(value) and value.__closure__
+        ):  # a decorator of torch's
+            cells = tuple(cell.cell_contents for cell in value.__closure__)
+            return f"{value.__code__.co_name} {self._describe(cells)}"
+        return super()._compound(value, kind)
+
+    def _operator(self, operator: Any) -> str:
+        if not _is_torchs(type(operator).__module__):
+            raise Opaque(f"the higher-order operator {operator}")
+        lowerings = private("_inductor.lowering").lowerings
+        parts = [
+            (str(each._schema), sorted(map(str, each.tags)), self.traced_python(each, differentiates=False))
+            for each in custom_overloads(operator)
+        ]
+        lowered = [foreign_part(lowerings.get(each)) for each in custom_overloads(operator)]
+        return f"{operator} {self._describe((parts, lowered))}" if parts else str(operator)
+
+    def _tuner(self, tuner: Any) -> str:
+        """`@triton.autotune`, `@triton.heuristics` or a config, as far as torch reads them."""
+        names = ("fn", "values", "configs", "keys", "reset_to_zero", "restore_value", "early_config_prune")
+        names += ("perf_model", "configs_top_k")  # type: ignore[assignment]
+        fields = (
+            tuner.all_kwargs()
+            if hasattr(tuner, "all_kwargs")
+            else {n: getattr(tuner, n, None) for n in names}
+        )
+        return f"{type(tuner).__name__} {self._describe(fields)}"
+
+    def _jit_function(self, function: Any) -> str:
+        kept = [
+            (p.do_not_specialize, p.do_not_specialize_on_alignment) for p in getattr(function, "params", ())
+        ]
+        return f"{super()._jit_function(function)} {kept} {getattr(function, 'debug', None)}"
+
+
+def users_code(value: Any) -> str | None:
+    """The description of a function in a setting, of which a pickle would hold only the name."""
+    is_users = is_foreign(value) and value.__module__.partition(".")[0] not in sys.stdlib_module_names
+    return Description(traces=False).describe(value) if is_users else None
+
+
+def foreign_part(function: Any) -> Any:
+    """The function under torch's decorators, if it is not torch's own."""
+    while function is not None and not is_foreign(function):
+        function = getattr(function, "__wrapped__", None) or getattr(function, "func", None)
+    return function
+
+
+def _torchs_name(value: Any) -> str | None:
+    if not callable(value) or is_foreign(value):
+        return None
+    module = getattr(getattr(value, "__objclass__", value), "__module__", None)
+    name = getattr(value, "__qualname__", None)
+    if not (name and _is_torchs(module)) or isinstance(value, types.MethodType):
+        return None
+    if "<" in name and getattr(sys.modules[str(module)], value.__name__, None) is not value:
+        return None
+    if module == "torch.distributed.distributed_c10d":
+        raise Opaque(f"what {name}() answers")
+    return f"{module}.{value.__name__}"

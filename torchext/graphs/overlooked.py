@@ -1,0 +1,136 @@
+"""What changes a graph's code, and is not in torch's key. Each has the name that a user knows it by."""
+
+import os
+import site
+import sys
+import types
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torchext.compiler.fingerprint import Opaque
+from torchext.graphs import inspection
+from torchext.graphs.description import Description, foreign_part
+from torchext.needs import private
+
+# These choose layouts and kernels in torch's C++.
+_VARIABLES = (
+    "PYTORCH_MIOPEN_SUGGEST_NHWC",
+    "PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM",
+    "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL",
+)
+ATTENTION_LIBRARY = "torch.backends.cuda.preferred_rocm_fa_library()"
+_ALIGNMENT = 16  # bytes
+_patterns: dict[int, tuple[Any, list[Any]]] = {}  # torch has thousands, and each is looked into once
+
+
+def settings(gm: Any, inputs: Sequence[Any], static: Sequence[int]) -> dict[str, Any]:
+    """`static` are the positions of the inputs whose address Inductor takes for fixed, as a parameter's."""
+    cuda, distributed = torch.backends.cuda, torch.distributed
+    found: dict[str, Any] = {name: os.environ.get(name) for name in _VARIABLES}
+    found |= {
+        "torch.backends.cudnn.enabled": torch.backends.cudnn.enabled,
+        "torch.backends.cuda.flash_sdp_enabled": cuda.flash_sdp_enabled(),
+        "torch.backends.cuda.mem_efficient_sdp_enabled": cuda.mem_efficient_sdp_enabled(),
+        "torch.backends.cuda.math_sdp_enabled": cuda.math_sdp_enabled(),
+        # A graph that writes to an input is compiled for the other inputs that see the write.
+        "inputs that overlap": inspection.overlapping(inputs),
+    }
+    if distributed.is_available() and distributed.is_initialized() and inspection.has_collectives(gm):
+        found["rank"] = f"{distributed.get_rank()} of {distributed.get_world_size()}"
+    return found | {name: value for name, value in _unusual(gm, inputs, static) if value}
+
+
+def _unusual(gm: Any, inputs: Sequence[Any], static: Sequence[int]) -> Iterator[tuple[str, Any]]:
+    """These are in a key only where they are true, so they leave the keys of other graphs as they were."""
+    backends, config, operations = torch.backends, torch._inductor.config, inspection.operations(gm)
+    # "Default" is AOTriton, and a ROCm build says so once it has been asked.
+    library = backends.cuda.preferred_rocm_fa_library().name
+    yield ATTENTION_LIBRARY, library not in ("Default", "AOTriton") and library
+    yield (
+        "torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp",
+        backends.cuda.fp16_bf16_reduction_math_sdp_allowed(),
+    )
+    yield "torch.backends.mkldnn.enabled = False", not backends.mkldnn.enabled
+    yield "backed_size_oblivious", private("fx.experimental._config").backed_size_oblivious
+    if config.max_autotune or config.max_autotune_gemm:  # a library reads it when it runs, a template before
+        yield "torch.backends.cudnn.allow_tf32 = False", backends.cudnn.conv.fp32_precision != "tf32"
+    for node in inspection.all_nodes(gm) if "_enter_autocast" in operations else ():
+        if getattr(node.target, "__name__", "") == "_enter_autocast" and node.args[1] is None:
+            yield f"torch.get_autocast_dtype({node.args[0]!r})", torch.get_autocast_dtype(node.args[0])
+
+    tensors = {number: each for number, each in enumerate(inputs) if inspection.is_strided(each)}
+    offsets = {number: each.storage_offset() for number, each in tensors.items()}
+    yield (
+        "parameters that are not aligned to 16 bytes",
+        [
+            number
+            for number in sorted(tensors.keys() & set(static))
+            if inspection.hint(offsets[number]) * tensors[number].element_size() % _ALIGNMENT
+        ],
+    )
+    if any("as_strided" in name for name in operations):
+        yield "inputs' storage offsets", {n: str(at) for n, at in offsets.items() if inspection.hint(at)}
+    leaves = {number: each for number, each in tensors.items() if each.requires_grad and each.is_leaf}
+    yield (
+        "grad_dtype",
+        {
+            n: str(each.grad_dtype)
+            for n, each in leaves.items()
+            if getattr(each, "grad_dtype", each.dtype) != each.dtype
+        },
+    )
+    # No guard holds the bounds of a size that has no example.
+    sizes = [each for each in inputs if isinstance(each, torch.SymInt) and each.node.hint is None]
+    yield "bounds of unbacked sizes", [str(each.node.shape_env.bound_sympy(each.node.expr)) for each in sizes]
+
+
+def decompositions(table: Mapping[Any, Any]) -> dict[str, str]:
+    """Those that are not torch's own. `Opaque` if one cannot be described."""
+    found = {str(operator): foreign_part(function) for operator, function in table.items()}
+    return {
+        f"the decomposition of {name}": Description().describe(each) for name, each in found.items() if each
+    }
+
+
+def inductors_extensions() -> dict[str, list[str]]:
+    """The lowerings of torch's operators, and the patterns, that others have given Inductor."""
+    found: dict[str, list[str]] = {}
+    lowering = private("_inductor.lowering")
+    for operator, function in (*lowering.lowerings.items(), *getattr(lowering, "user_lowerings", {}).items()):
+        if (function := foreign_part(function)) and (
+            getattr(operator, "namespace", "") in ("aten", "prims")
+            or function is not lowering.lowerings.get(operator)
+        ):
+            found.setdefault(f"the lowering of {operator}", []).append(_extension(function))
+    joint, later = private("_inductor.fx_passes.joint_graph"), private("_inductor.fx_passes.post_grad")
+    for matcher in (joint.patterns, *joint.pass_patterns, *later.pass_patterns):
+        for entries in matcher.patterns.values():
+            for function in (function for entry in entries for function in _foreign_in(entry)):
+                found.setdefault(f"the pattern {function.__name__}", []).append(_extension(function))
+    return found
+
+
+def _foreign_in(entry: Any) -> list[Any]:
+    if id(entry) not in _patterns:
+        functions = [each for each in vars(entry).values() if isinstance(each, types.FunctionType)]
+        cells = (cell for each in functions for cell in each.__closure__ or ())
+        functions += [
+            each.cell_contents for each in cells if isinstance(each.cell_contents, types.FunctionType)
+        ]
+        _patterns[id(entry)] = entry, list(filter(None, map(foreign_part, functions)))
+    return _patterns[id(entry)][1]
+
+
+def _extension(function: Any) -> str:
+    """No later form of a graph shows what these do, so an installed package's version may stand for one."""
+    try:
+        return Description(traces=False).describe(function)
+    except Opaque:
+        package = sys.modules.get(function.__globals__.get("__name__", "").partition(".")[0])
+        if hasattr(package, "__version__") and function.__code__.co_filename.startswith(
+            tuple(site.getsitepackages())
+        ):
+            return f"{function.__qualname__} {package.__version__}"  # type: ignore[union-attr]
+        raise

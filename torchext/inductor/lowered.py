@@ -1,0 +1,86 @@
+"""Inductor's compile of one half of a graph, after AOTAutograd, with our stage in place of its cache.
+
+All of the user's Python has run by then, so this serves the graphs whose key cannot tell what that does.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torchext.graphs.entry import Unstorable
+from torchext.graphs.key import pickler_class
+from torchext.inductor.aot_cache import loading, reason_to_store_nothing
+from torchext.needs import private
+from torchext.patching import Patches
+
+_lock = threading.RLock()  # each device's backward is compiled in a thread of its own
+
+
+@dataclass
+class Half:
+    gm: Any
+    inputs: Sequence[Any]
+    checked: Sequence[int]  # the inputs whose alignment is checked at each call
+    settings: Mapping[str, Any]
+    compile: Callable[[], Any]
+
+    def __post_init__(self) -> None:
+        self._codecache = private("_inductor.codecache")
+        self._cache = self._codecache.FxGraphCache
+        self._sizes = self._cache._filter_backed_symints(self.inputs)
+
+    def details(self, index: int | None) -> tuple[Any, Any]:
+        """Torch's account of what the code depends on, and the pickler for it. Raises if there is none."""
+        if reason := reason_to_store_nothing():
+            raise Unstorable(reason)
+        self._cache._check_can_cache(self.gm)
+        with Patches() as patches:
+            patches.set(self._codecache.CacheBase, "get_system", staticmethod(dict))
+            details = self._codecache.FxGraphHashDetails(self.gm, self.inputs, self.settings, self.checked)
+        return details, pickler_class(self._codecache.FxGraphCachePickler, index)(self.gm)
+
+    def holds(self, guards: str) -> bool:
+        """Tried on plain numbers, so that a guard that fails leaves no trace in Dynamo's own."""
+        return self._evaluate(guards, [size.node.hint for size in self._sizes])
+
+    def load(self, graph: Any) -> Any:
+        if graph.guards_expr:
+            self._evaluate(graph.guards_expr, self._sizes)  # now they become Dynamo's
+        with loading():
+            graph.after_deserialization(
+                private("_inductor.output_code").CompiledFxGraphConstantsWithGm(self.gm)
+            )
+        return graph
+
+    def add_guards(self, graph: Any) -> None:
+        shapes = self._cache._get_shape_env()
+        graph.guards_expr = shapes.produce_guards_expression(
+            self._sizes, guards=shapes.get_pruned_guards(self._sizes)
+        )
+
+    def _evaluate(self, guards: str, sizes: Sequence[Any]) -> bool:
+        return bool(self._cache._get_shape_env().evaluate_guards_expression(guards, sizes))
+
+
+@contextmanager
+def serving(serve: Callable[[Half], Any]) -> Iterator[None]:
+    """The next graph that Inductor would compile goes to `serve`."""
+
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        def fx_codegen_and_compile(gm: Any, inputs: Any, checked: Any, **settings: Any) -> Any:
+            if threading.get_ident() != thread:
+                return original(gm, inputs, checked, **settings)
+            patches.undo()
+            return serve(
+                Half(gm, inputs, checked, settings, lambda: original(gm, inputs, checked, **settings))
+            )
+
+        return fx_codegen_and_compile
+
+    thread = threading.get_ident()
+    # With this setting Inductor leaves its own cache out, which would hide the graph from a recording.
+    with _lock, private("_functorch.config").patch(bundled_autograd_cache=True), Patches() as patches:
+        patches.wrap(private("_inductor.compile_fx"), "fx_codegen_and_compile", wrap)
+        yield
