@@ -194,7 +194,7 @@ VIRTUAL_GPU = Feature(
     torch.cuda: _cached_device_count _cudart _exchange_device _maybe_exchange_device _initialized
     torch.cuda: _is_in_bad_fork
     torch: version.cuda version.hip library._impls library.get_kernel _library.utils.lookup_op
-    torch._dynamo: exc.BackendCompilerFailed maybe_mark_dynamic utils.common_constant_types
+    torch._dynamo: exc.BackendCompilerFailed maybe_mark_dynamic utils.common_constant_types utils.counters
     torch._inductor.compile_fx: cudagraphify(model)
     torch._inductor: list_mode_options codecache.torch_key runtime.hints.DeviceProperties
     torch._inductor.runtime.benchmarking: benchmarker.benchmark_gpu

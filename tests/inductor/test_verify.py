@@ -8,6 +8,7 @@ import pytest
 import torchext
 from torchext import settings
 from torchext.cli.main import main
+from torchext.store import open_pack
 from torchext.targets import PROFILES, Software, write_profile
 
 MODELS = """
@@ -18,6 +19,22 @@ MODELS = """
 
     def other():
         return torch.nn.Softmax(-1), (torch.ones(4, 32),)
+
+    def regional(backend="multiarch"):
+        torch.compile(lambda x: x.cos(), backend=backend)(torch.ones(4, device="cuda"))
+        model = torch.nn.Sequential(small()[0], small()[0])
+        for block in model:
+            block.compile(backend=backend)
+        return model, torch.ones(4, 32)
+
+    def stock():
+        return regional("inductor")
+
+    def compiled():
+        return torch.compile(small()[0], backend="multiarch", mode="reduce-overhead"), torch.ones(4, 32)
+
+    def on_the_cpu():
+        return (lambda x, host: (x.sin(), host + 1)), (torch.ones(4, device="cuda"), torch.ones(2))
 """
 
 
@@ -123,3 +140,62 @@ def test_damaged_pack_fails(built, verify, tmp_path):
     data[200] ^= 1
     (tmp_path / "bad.pack").write_bytes(data)
     assert verify(tmp_path / "bad.pack", f"{built[1]}:small")[0] == 1
+
+
+def test_a_source_that_compiles_its_blocks_gives_their_graphs_and_stock_inductors_fail(
+    built, verify, tmp_path
+):
+    pack = shutil.copy(built[0], tmp_path)
+    # The block is the small model, whose graph the pack has. The other graph is the factory's own.
+    status, report = verify(pack, f"{built[1]}:regional", "--arch", "mi250", "--json")
+    assert (status, report["starts"][0]["graph_hits"], report["starts"][0]["graph_misses"]) == (
+        1,
+        1,
+        {"other model": 1},
+    )
+    assert torchext.prebuild(f"{built[1]}:regional", "mi250", pack, codegen="triton").graphs == 2
+    status, text = verify(pack, f"{built[1]}:stock", "--arch", "mi250")
+    assert status == 1
+    assert text.count("left to Inductor") == 2
+    assert 'hint: compile it with backend="multiarch"' in text
+    assert "missed kernel" not in text
+
+
+@pytest.mark.slow
+def test_a_model_that_its_factory_compiled_keeps_its_mode(built, verify):
+    status, text = verify(built[0], f"{built[1]}:compiled", "--arch", "mi250")
+    assert status == 1
+    assert "build it with --mode reduce-overhead" in text
+
+
+@pytest.mark.slow
+def test_a_graph_whose_cpu_kernels_each_node_would_compile_fails(built, verify, tmp_path):
+    torchext.prebuild(f"{built[1]}:on_the_cpu", "mi250", tmp_path / "cpu.pack", codegen="triton")
+    status, report = verify(tmp_path / "cpu.pack", f"{built[1]}:on_the_cpu", "--json")
+    assert (status, report["starts"][0]["graph_hits"]) == (1, 1)
+    assert list(report["starts"][0]["graph_misses"]) == ["compiled on the node"]
+
+
+def test_a_gpu_that_was_added_from_the_packs_recipes_lacks_the_graphs(built, verify, tmp_path, capsys):
+    pack = tmp_path / "more.pack"
+    assert main(["build", built[0], "--arch", "mi355x", "--codegen", "triton", "-o", str(pack)]) == 0
+    status, text = verify(pack)
+    assert status == 1
+    assert f"`torchext build {built[1]}:small --arch mi355x -o {pack}` adds them" in text
+    assert verify(pack, "--arch", "mi250,mi300x")[0] == 0
+    assert main(["pack", "thin", str(pack), "--arch", "mi355x", "-o", str(pack)]) == 0
+    assert verify(pack)[0] == 1
+
+
+def test_a_pack_lists_what_its_source_gave_each_profile(built):
+    pack = open_pack(built[0])
+    made = {each.profile: each for each in pack.manifest.origin.contributions}
+    for profile in (PROFILES["mi250"], PROFILES["mi300x"]):
+        [graph] = pack.keys(f"graphs/{profile.target}")
+        assert (made[profile.identity].source, made[profile.identity].graphs) == (
+            f"{built[1]}:small",
+            graph[-16:],
+        )
+    assert {key[-16:] for key in pack.keys("kernels")} == {
+        key for each in made.values() for key in each.kernels.split()
+    }

@@ -16,7 +16,7 @@ from triton.runtime.cache import FileCacheManager
 
 import torchext
 from support import kernels
-from support.kernels import compile_for, record, source
+from support.kernels import compile_for, load, record, source
 from torchext import StrictMiss
 from torchext.building.session import BuildSession
 from torchext.bundle import CodeObject
@@ -226,3 +226,30 @@ def test_a_callers_mistake_is_not_blamed_on_triton(caplog):
     with torchext.enable(), pytest.raises(TypeError):
         compile_for("gfx942", num_warps="four")
     assert (counts(), caplog.messages) == ((0, 0, {}), [])
+
+
+def test_a_miss_is_not_blamed_on_what_the_same_job_has_built_and_is_told_once_a_kernel():
+    before = torchext.stats().misses.get("never seen", 0)
+    with torchext.enable():
+        for block in (32, 64, 128):
+            compile_for("gfx942", source(BLOCK=block))
+    assert torchext.stats().misses["never seen"] == before + 3
+    misses = [
+        ("kernel", "k", "other option", "a"),
+        ("kernel", "k", "other option", "b"),
+        ("graph", "g", "never seen", ""),
+    ]
+    assert str(torchext.stats().of(("miss", *miss) for miss in misses)).splitlines()[1:] == [
+        "  graph g: never seen",
+        "  kernel k: other option (a), and 1 more of its configs",
+    ]
+
+
+def test_a_constexpr_that_keeps_changing_gets_one_warning_and_a_block_gets_none(tmp_path, caplog):
+    text = "@triton.jit\ndef fill(x, N: tl.constexpr, B: tl.constexpr):\n    tl.store(x, N + B)"
+    kernel = load(tmp_path, text).fill
+    with torchext.enable():
+        for step in range(8):
+            compile_for("gfx942", source(kernel, N=101 + step, B=2**step))
+    [warning] = [record.getMessage() for record in caplog.records if "constexpr" in record.getMessage()]
+    assert "fill is compiled again for each value of its constexpr N" in warning

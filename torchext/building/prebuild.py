@@ -7,16 +7,16 @@ from typing import Any
 from torchext.building.recipes import submit_recipes
 from torchext.building.report import BuildReport
 from torchext.building.session import BuildSession
+from torchext.building.sources import Source, contribution_of
 from torchext.building.tracing import trace
 from torchext.compiler.foreign_ir import ForeignIr
 from torchext.errors import BuildError
 from torchext.inductor.fleet import fleet
 from torchext.store import Cache, Pack, Store, check_output
-from torchext.targets import Archs, Profile, targets_of
+from torchext.targets import Archs, Profile
 from torchext.targets.installed import local_software
 from torchext.workloads import ModelSource, SourceOptions, parse_source
 
-Source = ModelSource | ForeignIr | Pack | Cache
 Output = str | os.PathLike[str] | None
 
 
@@ -45,7 +45,9 @@ def build(source: Source, profiles: Sequence[Profile], output: Output, **how: An
         check_output(output, local_software())
     with BuildSession(_open_store(source, output), **how) as session:
         _submit_kernels(session, source, profiles, output)  # they are compiled as they come
-        return session.finish(output, profiles, base=source if isinstance(source, Pack) else None)
+        return session.finish(
+            output, profiles, source if isinstance(source, Pack) else None, contribution_of(source)
+        )
 
 
 def check_software(profiles: Sequence[Profile]) -> None:
@@ -76,6 +78,6 @@ def _submit_kernels(
             session.include_helper()
         trace(session, profiles, source.run, source.label, source.preload)
     elif isinstance(source, ForeignIr):
-        session.add_llvm_ir(source, targets_of(profiles))
+        session.add_llvm_ir(source, profiles)
     else:
-        submit_recipes(session, source, targets_of(profiles))
+        submit_recipes(session, source, profiles)

@@ -7,10 +7,12 @@ from torchext.compiler.recipe import Recipe
 from torchext.errors import BuildError, UnsupportedError
 from torchext.store import Cache, Pack
 from torchext.store.entry import KERNELS, RECIPES
+from torchext.store.provenance import profile_of_graph
+from torchext.targets import Profile, targets_of
 from torchext.targets.installed import local_software, triton_identity
 
 
-def submit_recipes(session: BuildSession, source: Pack | Cache, targets: Sequence[str]) -> None:
+def submit_recipes(session: BuildSession, source: Pack | Cache, profiles: Sequence[Profile]) -> None:
     """The session's store must include `source`. The output also gets all that a cache holds."""
     if isinstance(source, Pack) and (differences := source.manifest.software.differences(local_software())):
         raise UnsupportedError(
@@ -18,8 +20,8 @@ def submit_recipes(session: BuildSession, source: Pack | Cache, targets: Sequenc
             evidence=[f"{what}: {theirs} in the pack, {ours} here" for what, theirs, ours in differences],
             hint="run this in the image that built the pack",
         )
-    count, foreign = _submit_each(source, targets, session)
-    if not count:
+    keys, foreign = _submit_each(source, targets_of(profiles), session)
+    if not keys:
         raise BuildError(
             f"{source.path} holds no recipe for Triton {triton_identity()}",
             evidence=[f"it holds recipes for Triton {build}" for build in sorted(set(foreign.values()))],
@@ -32,13 +34,24 @@ def submit_recipes(session: BuildSession, source: Pack | Cache, targets: Sequenc
             f"{orphans} kernel(s) have no recipe, as those from LLVM IR do not, and get no new target"
         )
     kinds = source.kinds()
-    if any(kind.startswith("graphs/") for kind in kinds):
-        for target in targets:
-            if f"graphs/{target}" not in kinds:
-                session.note(
-                    f"{target} has kernels but no graphs: its nodes will run Inductor, which may choose "
-                    "other configs there; build from the model to cover both"
-                )
+    graphs = {
+        key: profile_of_graph(source.get(kind, key) or b"")
+        for kind in kinds
+        if kind.startswith("graphs/")
+        for key in source.keys(kind)
+    }
+    built_for = (
+        {each.identity for each in source.manifest.origin.requests} if isinstance(source, Pack) else ()
+    )
+    for profile in profiles:
+        own = [key for key, identity in graphs.items() if identity == profile.identity]
+        if profile.identity not in built_for:
+            session.credit(profile, keys, own)
+        if graphs and not own:
+            session.note(
+                f"{profile.target} has kernels but no graphs for {profile.name}: its nodes will run "
+                "Inductor, which may choose other configs there; build from the model to cover both"
+            )
     if isinstance(source, Cache):
         for kind in set(kinds) - {"forecasts"}:  # the backend's own bookkeeping
             for key in source.keys(kind):
@@ -48,9 +61,9 @@ def submit_recipes(session: BuildSession, source: Pack | Cache, targets: Sequenc
 
 def _submit_each(
     source: Pack | Cache, targets: Sequence[str], session: BuildSession
-) -> tuple[int, dict[str, str]]:
-    """How many were submitted, and the Triton build of each that is another's."""
-    count, foreign = 0, {}
+) -> tuple[list[str], dict[str, str]]:
+    """The keys that were submitted, and the Triton build of each that is another's."""
+    keys, foreign = [], {}
     for key in source.keys(RECIPES):
         if (data := source.get(RECIPES, key)) is None:
             raise BuildError(
@@ -59,8 +72,8 @@ def _submit_each(
             )
         recipe = Recipe.from_bytes(data)
         if recipe.identity.triton == triton_identity():
-            count += 1
+            keys.append(key)
             session.submit(recipe, targets, recorded=True)
         else:
             foreign[key] = recipe.identity.triton
-    return count, foreign
+    return keys, foreign

@@ -5,6 +5,7 @@ import os
 import re
 import threading
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -27,6 +28,7 @@ from torchext.processes import usable_cores
 from torchext.progress import Progress
 from torchext.store import Pack, Store, write_pack
 from torchext.store.entry import KERNELS, RECIPES
+from torchext.store.provenance import Contribution, listing, unfinished
 from torchext.store.writing import merge_packs
 from torchext.targets import Profile, targets_of
 from torchext.targets.installed import local_software, triton_root
@@ -82,6 +84,9 @@ class BuildSession:
         self._notes: set[str] = set()
         self._failures: list[tuple[str, str, TorchextError]] = []
         self._left_out: set[tuple[str, str]] = set()
+        self._kernels_of: dict[Profile, set[str]] = defaultdict(set)  # of all shards
+        self._graphs_of: dict[Profile, set[str]] = defaultdict(set)
+        self._unstored = Counter[Profile]()
         self._wants_helper = False
         self._done = self._total = 0
 
@@ -114,16 +119,26 @@ class BuildSession:
                 self._total += len(new)
                 self._pending.append(self._threads.submit(self._build, recipe, new, recorded))
 
-    def add_llvm_ir(self, source: ForeignIr, targets: Sequence[str]) -> None:
-        key, result = build_from_ir(source, targets, self.store, self.codegen)
+    def add_llvm_ir(self, source: ForeignIr, profiles: Sequence[Profile]) -> None:
+        key, result = build_from_ir(source, targets_of(profiles), self.store, self.codegen)
         with self._lock:
             self._kernels[key] = _Kernel(source.symbol, has_recipe=False)
             self._take(key, result)
+        for profile in profiles:
+            self.credit(profile, [key])
 
     def include(self, kind: str, key: str) -> None:
         """Put an entry of the store in the pack as it is."""
         with self._lock:
             self._included.add((kind, key))
+
+    def credit(
+        self, profile: Profile, kernels: Iterable[str] = (), graphs: Iterable[str] = (), unstored: int = 0
+    ) -> None:
+        """For the pack's record of this build: the keys that the source gave `profile`."""
+        self._kernels_of[profile].update(kernels)
+        self._graphs_of[profile].update(graphs)
+        self._unstored[profile] += unstored
 
     def include_helper(self) -> None:
         """Start on Triton's C helper now, while there may be an idle core. `finish` does it otherwise."""
@@ -144,7 +159,11 @@ class BuildSession:
             raise ensuring.build_error(sorted(self._failures, key=lambda failure: failure[:2]))
 
     def finish(
-        self, output: str | os.PathLike[str] | None, profiles: Sequence[Profile], base: Pack | None = None
+        self,
+        output: str | os.PathLike[str] | None,
+        profiles: Sequence[Profile],
+        base: Pack | None = None,
+        source: Contribution | None = None,
     ) -> BuildReport:
         """Wait, then write the pack `output` or add to it. It also gets all that `base` holds."""
         if output is not None and any(kernel.has_recipe for kernel in self._kernels.values()):
@@ -159,6 +178,7 @@ class BuildSession:
                 extend=True,
                 shard=self._shard,
                 lacking=self._left_out,
+                contributions=self._contributions(source) if source else (),
                 fuse=self.codegen.fuse,
             )
             if base and not os.path.samefile(base.path, os.path.expanduser(output)):
@@ -175,6 +195,17 @@ class BuildSession:
             cache=self.store.cache.path,
             seconds=time.monotonic() - self._started,
         )
+
+    def _contributions(self, source: Contribution) -> Iterator[Contribution]:
+        for profile, kernels in self._kernels_of.items():
+            yield replace(
+                source,
+                profile=profile.identity,
+                graphs=listing(self._graphs_of[profile]),
+                kernels=listing(kernels),
+                unstored=self._unstored[profile],
+                shards=unfinished([self._shard] if self._shard else []),
+            )
 
     def _build(self, recipe: Recipe, targets: list[str], recorded: bool) -> None:
         builder = functools.partial(self._pool.call, ensuring.build_here)

@@ -10,6 +10,7 @@ from torchext.compiler.ensuring import look_up
 from torchext.compiler.recipe import KernelConfigs, Recipe
 from torchext.errors import BuildError
 from torchext.inductor.role import Role
+from torchext.patching import Patches
 from torchext.store import Store
 from torchext.targets import Profile
 from torchext.virtual import Worker, run_on_gpus
@@ -44,25 +45,34 @@ def trace(
         parallel=session.jobs,
         preload=["torchext.inductor.backend", "torchext.virtual.recording", *preload],
     )
-    for (profile, traced), (entries, notes) in zip(kernels.items(), results, strict=True):
+    for (profile, traced), (entries, notes, refusals) in zip(kernels.items(), results, strict=True):
         session.progress.update(f"kernels traced for {profile.name}", len(traced), len(traced))
         for kind, key in entries:
             session.include(kind, key)
-        for note in notes:
-            session.note(f"{note} (a run on one node records the rest)")
+        recipes = [recipe.key for kernel in traced for recipe in kernel.recipes]
+        session.credit(profile, recipes, [key for _, key in entries], len(refusals))
+        for note in (*(f"{note} (a run on one node records the rest)" for note in notes), *refusals):
+            session.note(note)
     _check_fit(session, [(profile, kernel) for profile in profiles for kernel in kernels[profile]])
 
 
-def _record(workload: Workload, role: Role, store: Store, codegen: Codegen) -> tuple[list[Any], list[str]]:
-    """In a worker. Returns its graphs' entries in the cache, and what it left out."""
+def _record(
+    workload: Workload, role: Role, store: Store, codegen: Codegen
+) -> tuple[list[Any], list[str], list[str]]:
+    """In a worker. Returns its graphs' entries in the cache, its notes, and why any graph has none."""
+    from torchext.inductor import other_backends
     from torchext.inductor.backend import Backend
     from torchext.inductor.stored_graph import GraphLog
     from torchext.virtual.recording import recording
 
     log = GraphLog(lambda: Worker.current.timings)
-    with recording(store, codegen):
-        workload(Backend(role, log=log))
-    return log.entries, [*Worker.current.notes, *log.refusals]
+
+    def on_stock(name: str) -> None:
+        log.refusals.append(f'the graph of {name} is not stored: compile it with backend="multiarch"')
+
+    with recording(store, codegen), Patches() as patches:
+        workload(other_backends.patch(patches, Backend(role, log=log), on_stock))
+    return log.entries, Worker.current.notes, log.refusals
 
 
 def _check_fit(session: BuildSession, kernels: list[tuple[Profile, KernelConfigs]]) -> None:

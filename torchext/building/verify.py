@@ -8,9 +8,12 @@ from functools import partial
 from typing import Any
 
 from torchext import settings
+from torchext.building.compilers import count_compilers
 from torchext.inductor.enabling import enable
 from torchext.inductor.role import Role
+from torchext.job.misses import LEFT_TO_INDUCTOR, Miss
 from torchext.job.stats import Stats, stats
+from torchext.patching import Patches
 from torchext.progress import Progress
 from torchext.serving import hook
 from torchext.store import Pack
@@ -63,12 +66,18 @@ def start_from(
 
 def _start(pack: str, source: ModelSource) -> Start:
     """In a worker. Between Dynamo and the pack there is only the code that a node runs."""
+    from torchext.inductor import other_backends
     from torchext.inductor.backend import Backend
 
     # Profiles of one target share kernels, so one's miss must not become the other's hit.
     os.environ[settings.CACHE_DIR] = tempfile.mkdtemp()
-    with enable([pack], strict=False):
+    count_compilers()
+    with enable([pack], strict=False), Patches() as patches:
         if hook.active() is None:
             enable([pack], strict=True)  # raises the reason
-        source.run(Backend(Role.VERIFY))
+        source.run(other_backends.patch(patches, Backend(Role.VERIFY), _count_stock_graph))
     return Start(Worker.current.profile, stats(), tuple(Worker.current.notes))
+
+
+def _count_stock_graph(name: str) -> None:
+    Miss("graph", name, LEFT_TO_INDUCTOR, "it is compiled with no look-up").count()

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from torchext import settings
 from torchext.building.kernels import compile_llvm_ir
-from torchext.building.prebuild import Source, build
+from torchext.building.prebuild import build
 from torchext.building.report import BuildReport
+from torchext.building.sources import Source
 from torchext.cli.display import show_progress
 from torchext.cli.result import Result, size, table
 from torchext.cli.source_options import add_source_options, source_options

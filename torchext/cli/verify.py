@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from torchext.cli.result import Result, table
 from torchext.cli.source_options import add_source_options, source_options
 from torchext.errors import UsageError
+from torchext.job.misses import cure, grouped
 from torchext.targets import Profile, Software, parse_archs, profile_of_identity
 
 if TYPE_CHECKING:
@@ -103,11 +104,12 @@ def _counts(starts: list["Start"]) -> list[str]:
 
 
 def _remarks(start: "Start") -> Iterator[str]:
-    # A graph's miss is the cause of its kernels' misses.
-    misses = sorted(start.stats.details, key=lambda miss: miss.kind != "graph")
-    yield from (f"{start.profile.name}: missed {miss}" for miss in misses[:_MISSES_SHOWN])
+    misses, name = grouped(start.stats.details), start.profile.name
+    yield from (f"{name}: missed {miss}" for miss in misses[:_MISSES_SHOWN])
     if len(misses) > _MISSES_SHOWN:
-        yield f"{start.profile.name}: and {len(misses) - _MISSES_SHOWN} more misses"
+        yield f"{name}: and {len(misses) - _MISSES_SHOWN} more misses"
+    if misses:  # the first is the cause of most others
+        yield f"{name}: hint: {cure(start.stats.details[0], name)}"
     yield from (f"{start.profile.name}: not checked: {note}" for note in start.notes)
 
 

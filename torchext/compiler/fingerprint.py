@@ -1,7 +1,7 @@
 """An exact description of a kernel's Python: its source, its callees, and every value that they can read.
 
-Triton's own hash misses values reached through a module (`cfg.SCALE`) and holds line numbers. Only the kinds of
-value that are listed here are described, from the objects in memory. Any other is `Opaque`.
+Triton's own hash misses values reached through a module (`cfg.SCALE`) and holds line numbers. Only the kinds
+of value that are listed here are described, from the objects in memory. Any other is `Opaque`.
 """
 
 import builtins
@@ -26,8 +26,10 @@ _ABSENT = object()
 _SCALARS = {type(None), bool, int, float, str, bytes, range, types.EllipsisType}
 _MAX_VALUES = 20_000
 _LANGUAGES = ("triton.language", "triton.experimental.gluon.language")
-_CODE = ("code", "exceptiontable", "names", "varnames", "freevars", "cellvars", "flags")
-_CODE += ("argcount", "posonlyargcount", "kwonlyargcount")
+_CODE = (
+    *("code", "exceptiontable", "names", "varnames", "freevars", "cellvars", "flags"),
+    *("argcount", "posonlyargcount", "kwonlyargcount"),
+)
 
 
 class Opaque(Exception):
@@ -117,8 +119,9 @@ class Fingerprint:
     def _class(self, kind: Any) -> str:
         """An enum or a named tuple to which nobody has added behaviour."""
         names = getattr(kind, "__members__", None) or getattr(kind, "_fields", ())
+        contents: tuple[Any, ...]
         if type(kind) is enum.EnumMeta:
-            contents = tuple((name, member.value) for name, member in kind.__members__.items())
+            contents = tuple((name, each.value) for name, each in dict[str, Any](names).items())
         elif type(kind) is type and issubclass(kind, tuple) and names:
             contents = (names, kind.__new__.__defaults__)
         else:
@@ -139,11 +142,10 @@ class Fingerprint:
             raise Opaque(f"two functions named {symbol}")  # Triton may take one for the other
         self._symbols.add(symbol)
         traits = f"{type(function).__name__} noinline={bool(function.noinline)}"
-        defaults = tuple(
-            each.default for each in function.params if each.default is not inspect.Parameter.empty
-        )
+        given = tuple(each.default for each in function.params if each.default is not inspect.Parameter.empty)
+        defaults = f"{self._describe(given or None)}None"  # as released keys spell no named defaults
         reads = self._reads(function.fn, references_in_source(function.src), as_python=False)
-        return f"{function.__name__}:{digest(function.src, traits, self._describe(defaults or None) + 'None', *reads)}"
+        return f"{function.__name__}:{digest(function.src, traits, defaults, *reads)}"
 
     def _python_function(self, function: Any) -> str:
         is_builtin = bool(getattr(function, "__triton_builtin__", False))
@@ -203,7 +205,7 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _is_allowed(name: str, value: Any) -> bool:
-    """Whether a kernel may read this global. It does so wherever its own local of that name is not set yet."""
+    """Whether a kernel may read this global. It does so where its own local of that name is not set yet."""
     return (
         isinstance(value, tl.constexpr | tl.dtype | JITCallable | types.ModuleType | type | None)
         or hasattr(value, "__triton_builtin__")

@@ -20,6 +20,10 @@ _TORCHS_OPERATORS = (
 )
 _VALUES = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, complex)
 _TRACED = ("CompositeImplicitAutograd", "Functionalize", "FuncTorchBatched")
+_TUNER = (
+    *("fn", "values", "configs", "keys", "reset_to_zero", "restore_value"),
+    *("early_config_prune", "perf_model", "configs_top_k"),
+)
 _AUTOCAST = ("AutocastCUDA", "AutocastCPU")
 _AUTOGRAD = ("Autograd", "AutogradCUDA", "AutogradCPU")
 
@@ -46,7 +50,7 @@ def custom_overloads(target: Any) -> list[Any]:
 
 
 class Description(Fingerprint):
-    """Takes torch's own functions by name. Without `traces`, AOTAutograd has run and only Inductor is left."""
+    """Takes torch's own functions by name. Without `traces`, AOTAutograd has already run."""
 
     def __init__(self, traces: bool = True) -> None:
         super().__init__()
@@ -104,12 +108,10 @@ class Description(Fingerprint):
 
     def _tuner(self, tuner: Any) -> str:
         """`@triton.autotune`, `@triton.heuristics` or a config, as far as torch reads them."""
-        names = ("fn", "values", "configs", "keys", "reset_to_zero", "restore_value", "early_config_prune")
-        names += ("perf_model", "configs_top_k")  # type: ignore[assignment]
         fields = (
             tuner.all_kwargs()
             if hasattr(tuner, "all_kwargs")
-            else {n: getattr(tuner, n, None) for n in names}
+            else {n: getattr(tuner, n, None) for n in _TUNER}
         )
         return f"{type(tuner).__name__} {self._describe(fields)}"
 

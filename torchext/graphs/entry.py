@@ -98,7 +98,7 @@ class Entry:
             graph.cache_key = private("_inductor.codecache").code_hash(graph.source_code)
             if index is not None and graph.device_idxs:
                 graph.device_idxs = type(graph.device_idxs)([index])
-        metadata = getattr(result, "runtime_metadata", None)
+        metadata: Any = getattr(result, "runtime_metadata", None)
         if index is not None and getattr(metadata, "graphsafe_rng_state_index", None) is not None:
             metadata.graphsafe_rng_state_index = index
         return result, assumptions
@@ -138,11 +138,14 @@ def _for_storage(result: Any) -> Any:
     result = copy.copy(result)
     if hasattr(result, "compiled_fw"):
         result.compiled_fw, result.compiled_bw = copy.copy(result.compiled_fw), copy.copy(result.compiled_bw)
+        if any(graph.torchbind_constants for graph in _graphs(result)):  # torch would load each as None
+            raise Unstorable("it holds an object of this process")
         result.pre_save()
         for name in _LOGS_OF_ENTRY:
             setattr(result, name, None)
     else:
         result.prepare_for_serialization()
+        result.torchbind_constants = dict.fromkeys(result.torchbind_constants)
     for graph in _graphs(result):
         graph._triton_bundle = None
         graph.source_code = _KERNEL_PATH.sub(r"\1", graph.source_code)

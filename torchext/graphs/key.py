@@ -98,8 +98,8 @@ def pickler_class(stock: type, index: int | None) -> type:
         def persistent_id(self, value: Any) -> str | None:
             if type(value) is str and self.neutral:
                 return text if (text := self.neutral(value)) != value else None
-            if callable(value) and not self.neutral and (text := users_code(value)):
-                return text
+            if callable(value) and not self.neutral and (code := users_code(value)):
+                return code
             return THE_GPU if is_the_gpu(value, index) else None
 
     return Pickler
@@ -127,29 +127,20 @@ def make_key(details: Any, dumps: Callable[[Any], bytes], place: Place, names: S
         values = parts.pop(config, {})
         values = pickle.loads(values) if isinstance(values, bytes) else values
         parts |= {prefix + name: value for name, value in values.items() if not _NOT_IN_THE_CODE.match(name)}
-    if aot_config is None:
-        stage, static = (
-            "backward" if details.fx_kwargs.get("is_backward") else "forward",
-            details.fx_kwargs.get("static_input_idxs"),
-        )
-        structure = Structure(gm, dumps, place.device, traces=False, differentiates=False)
-        context = private("_inductor.utils").get_donated_idxs() if stage == "backward" else None
-    else:
-        stage, static = (
-            "graph",
-            [*range(aot_config.num_params_buffers), *(aot_config.static_input_indices or ())],
-        )
-        tensors = list(inspection.all_tensors(gm, inputs))
-        for tensor in filter(private("utils._python_dispatch").is_traceable_wrapper_subclass, tensors):
-            raise Opaque(f"how a {type(tensor).__name__} dispatches")
-        differentiates = any(
-            tensor.grad_fn or (tensor.requires_grad and details.grad_enabled) for tensor in tensors
-        )
-        structure = Structure(gm, dumps, place.device, traces=True, differentiates=differentiates)
+    stage = "graph" if aot_config else "backward" if details.fx_kwargs.get("is_backward") else "forward"
+    if aot_config:
+        structure = Structure(gm, dumps, place.device, traces=True, differentiates=_check_tracing(details))
+        static = [*range(aot_config.num_params_buffers), *(aot_config.static_input_indices or ())]
         parts |= overlooked.decompositions(aot_config.decompositions or {})
         # Where Dynamo found each input changes no code, and a wrapper such as FSDP changes it.
         context = replace(aot_config, aot_autograd_arg_pos_to_source=None)
-    parts |= overlooked.settings(gm, inputs, static or ())
+    else:
+        structure = Structure(gm, dumps, place.device, traces=False, differentiates=False)
+        static = details.fx_kwargs.get("static_input_idxs") or []
+        # An object, such as a device mesh, is only passed on.
+        inputs = [getattr(each, "script_class_name", each) for each in inputs]
+        context = stage == "backward" and private("_inductor.utils").get_donated_idxs()
+    parts |= overlooked.settings(gm, inputs, static)
     described = {
         name: "#" + hash_of(value)[:32]
         for name, value in (structure.parts | overlooked.inductors_extensions()).items()
@@ -168,6 +159,16 @@ def make_key(details: Any, dumps: Callable[[Any], bytes], place: Place, names: S
         operations=operations,
         unaided=sorted(structure.unaided),
     )
+
+
+def _check_tracing(details: Any) -> bool:
+    """Whether AOTAutograd would trace a backward. `Opaque` if it would run what no graph shows."""
+    tensors = list(inspection.all_tensors(details.gm, details.example_inputs))
+    for tensor in filter(private("utils._python_dispatch").is_traceable_wrapper_subclass, tensors):
+        raise Opaque(f"how a {type(tensor).__name__} dispatches")
+    if getattr(details, "compile_on_one_rank", False):
+        raise Opaque("the process groups that compile_on_one_rank puts in it")
+    return any(tensor.requires_grad and (details.grad_enabled or not tensor.is_leaf) for tensor in tensors)
 
 
 def _plain(value: Any) -> str | None:

@@ -99,8 +99,9 @@ def _graph_difference(here: GraphKey, stored: GraphKey) -> Miss | None:
             misses.OTHER_MODEL, f"it takes other tensors than the nearest stored graph: {tensors}"
         )
     if here.family != stored.family and (tensors or not any("_parameters[" in item.name for item in ours)):
+        evidence = "; ".join(filter(None, [calls, tensors]))
         return graph_miss(
-            misses.OTHER_MODEL, f"no stored graph calls the same operations{calls and ': '}{calls}"
+            misses.OTHER_MODEL, f"no stored graph calls the same operations{evidence and ': '}{evidence}"
         )
     for field, reason in (
         ("dtype", misses.OTHER_DTYPE),
@@ -115,6 +116,10 @@ def _graph_difference(here: GraphKey, stored: GraphKey) -> Miss | None:
                     misses.OTHER_MODEL if is_weight else reason,
                     f"{_short(mine.name)} is {value} here, and {other} {was}",
                 )
+    if here.model == stored.model:
+        return graph_miss(
+            misses.OTHER_INPUT, "an input that is no tensor differs, or what kind of tensor one is"
+        )
     detail = "it computes something else than the stored graph with the same inputs"
     return graph_miss(
         misses.OTHER_MODEL, f"{detail}: {calls or tensors or 'an argument or a constant differs'}"

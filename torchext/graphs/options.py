@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 _FUNCTIONS = {
     "default_dtype": "torch.set_default_dtype",
     "deterministic_algorithms": "torch.use_deterministic_algorithms",
-    "deterministic_algorithms_settings": "torch.use_deterministic_algorithms(mode, warn_only, fill_uninitialized_memory)",
+    "deterministic_algorithms_settings": "[deterministic, warn_only, fill_uninitialized_memory]",
     "cache_key_tag": "TORCH_COMPILE_CACHE_KEY_TAG",
     "compile_on_one_rank": "torch.compiler.config.compile_on_one_rank",
-    "cuda_matmul_settings": "torch.backends.cuda.matmul's [fp32_precision, allow_fp16_reduced_precision_reduction, "
-    "allow_bf16_reduced_precision_reduction]",
+    "cuda_matmul_settings": "torch.backends.cuda.matmul's [fp32_precision, "
+    "allow_fp16_reduced_precision_reduction, allow_bf16_reduced_precision_reduction]",
 }
 # Each of these only repeats another part of the key.
 _ECHOES = {

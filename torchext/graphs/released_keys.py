@@ -1,4 +1,4 @@
-"""A graph's key as the first packs have it: from the text of its code, which tells less than its structure."""
+"""A graph's key as the first packs have it: from its code's text, which tells less than its structure."""
 
 import hashlib
 import re
@@ -18,8 +18,8 @@ from torchext.needs import private
 from torchext.targets import Profile
 
 _SIDE_TABLE = re.compile(r"\b(kernel_idx|constant_args_idx) = \d+")
-# Code that depends on what such a key lacks: a kernel's autotuner, or the number of threads.
-_UNSAFE_CODE = (b"'reset_to_zero'", b"'restore_value'", b"_arr[")
+# Code that depends on what such a key lacks: a kernel's autotuner, the number of threads, or an object.
+_UNSAFE_CODE = (b"'reset_to_zero'", b"'restore_value'", b"_arr[", b"_opaque_obj", b"_torchbind_obj")
 TOO_OLD = "an earlier torchext stored it under a key that misses what its code depends on; build it again"
 
 

@@ -21,13 +21,13 @@ _SIDE_TABLE = ("kernel_idx", "constant_args_idx")
 
 
 class Structure:
-    """`dumps` is torch's pickler for keys. `Opaque` is raised for a graph that runs what cannot be described."""
+    """`dumps` is torch's pickler for keys. Raises `Opaque` if the graph runs what cannot be described."""
 
     def __init__(
         self, gm: Any, dumps: Callable[[Any], bytes], index: int | None, *, traces: bool, differentiates: bool
     ) -> None:
         self._dumps, self._index, self._differentiates = dumps, index, differentiates
-        self._description = Description(traces)
+        self._traces, self._description = traces, Description(traces)
         self._targets: dict[Any, str] = {}
         self._numbers: dict[Any, int] = {}
         # By name, for a miss to tell: the user's operators and kernels, and what else torch's key lacks.
@@ -46,8 +46,7 @@ class Structure:
         self._numbers[node] = len(self._numbers)
         args, kwargs, target = node.args, dict(node.kwargs), ""
         if node.op in ("get_attr", "call_module"):
-            held = operator.attrgetter(node.target)(module)
-            target = f"graph {modules[held]}" if isinstance(held, torch.fx.GraphModule) else self._value(held)
+            target = self._held(operator.attrgetter(node.target)(module), modules)
         elif node.op in ("call_function", "call_method"):
             if (target := self._targets.get(node.target, "")) == "":
                 target = self._targets[node.target] = self._target(node)
@@ -60,6 +59,16 @@ class Structure:
                 "what the graph's nodes are annotated with", f"{self._numbers[node]} {self._value(notes)}"
             )
         return f"{node.op} {target} {self._value(args)} {self._value(kwargs)}"
+
+    def _held(self, value: Any, modules: dict[Any, int]) -> str:
+        if isinstance(value, torch.fx.GraphModule):
+            return f"graph {modules[value]}"
+        if isinstance(value, torch.Tensor) or type(value).__module__ == "torch.utils._pytree":
+            return self._value(value)
+        # Such as a device mesh. A lowered graph is given this process's own when it is loaded.
+        if self._traces or isinstance(value, torch.nn.Module):
+            raise Opaque(f"a {type(value).__name__}")
+        return type(getattr(value, "real_obj", value)).__qualname__
 
     def _target(self, node: Any) -> str:
         target = node.target
@@ -125,8 +134,6 @@ class Structure:
             return f"{{{', '.join(f'{self._value(k)}: {self._value(v)}' for k, v in value.items())}}}"
         if isinstance(value, slice):
             return f"slice {self._value((value.start, value.stop, value.step))}"
-        if isinstance(value, torch.nn.Module):
-            raise Opaque(f"a {type(value).__name__}")
         if is_the_gpu(value, self._index):
             return THE_GPU
         is_data = not callable(value) or type(value).__module__ == "torch._dynamo.utils"  # NumPy's functions
@@ -140,7 +147,7 @@ def is_the_gpu(value: Any, index: int | None) -> bool:
 
 
 def user_kernel(node: Any) -> tuple[Any, ...]:
-    """The Triton kernel that a node launches, and its constant arguments. The node has their places in a table."""
+    """The Triton kernel that a node launches and its constant arguments, which lie in a table."""
     if not (isinstance(node.target, torch._ops.HigherOrderOperator) and _SIDE_TABLE[0] in node.kwargs):
         return ()
     table = private("_higher_order_ops.triton_kernel_wrap").kernel_side_table

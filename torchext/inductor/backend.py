@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -29,6 +29,8 @@ class Backend:
     _used: list[Any] = field(default_factory=list)
 
     __name__ = "multiarch"
+    # In a worker, what a program gets that asks for a node's backend.
+    replacement: ClassVar[Callable[..., Any] | None] = None
 
     def __call__(
         self,
@@ -39,6 +41,8 @@ class Backend:
         options: Mapping[str, Any] | None = None,
         name: str | None = None,
     ) -> Any:
+        if Backend.replacement and self.role is Role.NODE:
+            return Backend.replacement(gm, example_inputs, mode=mode, options=options, name=name)
         options = dict(options or {})
         archs = options.pop("archs", None)
         inductor = _stock_inductor(mode, options, name)

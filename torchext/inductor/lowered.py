@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 from torchext.graphs.entry import Unstorable
@@ -48,10 +50,10 @@ class Half:
     def load(self, graph: Any) -> Any:
         if graph.guards_expr:
             self._evaluate(graph.guards_expr, self._sizes)  # now they become Dynamo's
+        constants = private("_inductor.output_code").CompiledFxGraphConstantsWithGm(self.gm).unwrap(graph)
+        constants |= {name: attrgetter(name)(self.gm) for name in graph.torchbind_constants}
         with loading():
-            graph.after_deserialization(
-                private("_inductor.output_code").CompiledFxGraphConstantsWithGm(self.gm)
-            )
+            graph.after_deserialization(SimpleNamespace(unwrap=lambda _: constants))
         return graph
 
     def add_guards(self, graph: Any) -> None:

@@ -50,7 +50,8 @@ _RECORD = "or record a run without strict: torchext run -- COMMAND"
 _IN_THE_IMAGE = "build the pack in this node's image"
 _CURES = {
     DAMAGED: "torchext verify tells whether a pack is intact; a cache mends itself without strict",
-    NO_SUCH_TARGET: "build its source again with --arch {gpu}; for a recording, torchext build PACK --arch {gpu} -o PACK",
+    NO_SUCH_TARGET: "build its source again with --arch {gpu}; for a recording, "
+    "torchext build PACK --arch {gpu} -o PACK",
     OTHER_GPU: "build its source again with --arch {gpu}",
     OTHER_OPTION: "build with the options and variables that this job uses",
     **dict.fromkeys(
@@ -64,9 +65,10 @@ _CURES = {
     ),
     NEVER_SEEN: f"build the pack from this job's model, {_RECORD}",
     LEFT_TO_TRITON: "run without strict",
-    UNSTORABLE: "remove the cause, or compile this function with Inductor's own backend, whose kernels are still served",
+    UNSTORABLE: "remove the cause, or compile this function with Inductor's own backend, "
+    "whose kernels are still served",
     LEFT_TO_INDUCTOR: 'compile it with backend="multiarch"',
-    COMPILED_ON_THE_NODE: "keep that work on the GPU or out of the graph, and build extensions into the image",
+    COMPILED_ON_THE_NODE: "keep work for the CPU out of the graph, and build extensions into the image",
 }
 
 

@@ -35,9 +35,13 @@ def equivalent_keys(request: KernelRequest, store: Store) -> Iterator[str]:
     # Other Python may give the same output: after an edit to a comment, or as another release described it.
     for key, other in _near(request, SAME_NAME, store):
         theirs = (other.identity.triton, other.identity.variables, other.signature)
-        if theirs == (wanted.triton, wanted.variables, request.signature):
-            if _has_same_options(request, other.identity) and _has_same_output(request, key, other, store):
-                yield key
+        is_alike = theirs == (wanted.triton, wanted.variables, request.signature)
+        if (
+            is_alike
+            and _has_same_options(request, other.identity)
+            and _has_same_output(request, key, other, store)
+        ):
+            yield key
 
 
 def _near(request: KernelRequest, digits: int, store: Store) -> Iterator[tuple[str, _Namesake]]:

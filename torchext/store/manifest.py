@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -10,10 +9,11 @@ from typing import Any, TypeVar
 
 from torchext.errors import PackError
 from torchext.store import entry
+from torchext.store.provenance import Contribution, joined, thinned, unfinished
 from torchext.targets import Profile, Software, without_registers
 
 FORMAT = 1
-MAX_MANIFEST_BYTES = 4 << 20
+MAX_MANIFEST_BYTES = 64 << 20
 MAX_ENTRIES = 1_000_000
 MAX_EXPANDED_BYTES = 256 << 30
 
@@ -31,7 +31,7 @@ class RequestedProfile:
 
     @classmethod
     def of(cls, profile: Profile, shard: tuple[int, int] | None = None) -> RequestedProfile:
-        return cls(profile.name, profile.target, profile.identity, _unfinished([shard] if shard else []))
+        return cls(profile.name, profile.target, profile.identity, unfinished([shard] if shard else []))
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Origin:
     software: Software
     requests: tuple[RequestedProfile, ...] = ()
     lacking: frozenset[tuple[str, str]] = frozenset()  # (key, target) that was wanted and left out
+    contributions: tuple[Contribution, ...] = ()
 
     def joined(self, other: Origin, ours: str, theirs: str) -> Origin:
         if differences := self.software.differences(other.software):
@@ -51,11 +52,15 @@ class Origin:
             )
         known = {name: value for name, value in other.software.to_json().items() if value}
         requests = distinct([*self.requests, *other.requests])
-        return Origin(replace(self.software, **known), requests, self.lacking | other.lacking)
+        contributions = joined([*self.contributions, *other.contributions])
+        return Origin(replace(self.software, **known), requests, self.lacking | other.lacking, contributions)
 
     def only(self, targets: frozenset[str]) -> Origin:
         requests = tuple(request for request in self.requests if request.target in targets)
-        return Origin(self.software, requests, frozenset(gap for gap in self.lacking if gap[1] in targets))
+        lacking = frozenset(gap for gap in self.lacking if gap[1] in targets)
+        return Origin(
+            self.software, requests, lacking, thinned(self.contributions, {r.identity for r in requests})
+        )
 
 
 @dataclass(frozen=True)
@@ -97,6 +102,7 @@ class Manifest:
             "builds": self.software.to_json(),
             "profiles": [asdict(request) for request in self.origin.requests],
             "lacking": sorted(self.origin.lacking),
+            "sources": [asdict(each) for each in self.origin.contributions],
             **{each.name: getattr(self, each.name) for each in fields(self) if each.name != "origin"},
         }
 
@@ -114,6 +120,7 @@ class Manifest:
                 Software.from_json(document["builds"]),
                 distinct(map(_request, document["profiles"])),
                 frozenset((_typed(key, str), _typed(target, str)) for key, target in document["lacking"]),
+                joined(map(Contribution.from_json, document.get("sources", ()))),
             )
             manifest = cls(
                 origin,
@@ -125,7 +132,7 @@ class Manifest:
             )
         except KeyError as error:
             raise ValueError(f"it lacks {error}") from None
-        except (TypeError, AttributeError, RecursionError) as error:
+        except (TypeError, AttributeError, OverflowError, RecursionError) as error:
             raise ValueError(str(error)) from None
         for kind in manifest.entries:
             entry.check_kind(kind)
@@ -138,13 +145,7 @@ def distinct(requests: Iterable[RequestedProfile]) -> tuple[RequestedProfile, ..
     for request in sorted(requests):
         first = found.get(request.identity, request)
         found[request.identity] = replace(first, shards=tuple({*first.shards, *request.shards}))
-    return tuple(replace(request, shards=_unfinished(request.shards)) for request in found.values())
-
-
-def _unfinished(shards: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
-    present = sorted(shards)
-    counts = collections.Counter(total for _, total in present)
-    return tuple((index, total) for index, total in present if counts[total] < total)
+    return tuple(replace(request, shards=unfinished(request.shards)) for request in found.values())
 
 
 def _typed(value: object, kind: type[_T]) -> _T:

@@ -2,20 +2,20 @@
 
 A kernel that a target never runs is not lacking there, so the kernels alone cannot tell. Complete
 means that a build was asked for each profile, that all its shards are here, that it left nothing
-out, and that the pack holds what that build counted.
+out, that the pack holds what that build counted, and that no profile lacks its sources' graphs.
 """
 
 from __future__ import annotations
 
 import collections
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torchext.bundle import Bundle, check_code_object
 from torchext.errors import TorchextError
 from torchext.progress import Progress
-from torchext.store import entry
+from torchext.store import entry, provenance
 from torchext.store.manifest import Manifest
 from torchext.store.pack import Pack
 from torchext.store.writing import bundle_of, processor
@@ -31,6 +31,7 @@ class Verdict:
     manifest: Manifest
     profiles: tuple[str, ...]  # those that were checked
     problems: list[str]
+    notes: list[str]  # what a node may compile all the same
 
     @property
     def ok(self) -> bool:
@@ -43,6 +44,7 @@ class Verdict:
             "ok": self.ok,
             "profiles": list(self.profiles),
             "problems": self.problems,
+            "notes": self.notes,
             "manifest": self.manifest.to_json(),
         }
 
@@ -57,6 +59,7 @@ class Verdict:
                 for target in manifest.targets
             ),
             *(f"  problem: {problem}" for problem in self.problems),
+            *(f"  note: {note}" for note in self.notes),
         ]
         return [line.replace("\n", " ") for line in lines]  # names from a pack start no line of their own
 
@@ -65,6 +68,7 @@ def verify_pack(pack: Pack, profiles: Iterable[Profile] = (), progress: Progress
     """Check for `profiles`, or for all that the pack was built for. Damage raises PackError."""
     wanted, manifest = tuple(profiles), pack.manifest
     slices, faults, count = collections.Counter[str](), [], 0
+    with_graphs = set()
     for done, (member, data) in enumerate(pack.scan(), 1):
         if member.kind == entry.KERNELS:
             bundle = bundle_of(member, data)
@@ -72,6 +76,8 @@ def verify_pack(pack: Pack, profiles: Iterable[Profile] = (), progress: Progress
             for fault in _unsound_slices(bundle):
                 count += 1
                 faults += [fault] if count <= _NAMED else []
+        elif member.kind.startswith("graphs/"):
+            with_graphs.add(provenance.profile_of_graph(data))
         if progress:
             progress.update("entries", done, manifest.count)
     if dict(slices) != dict(manifest.slices):
@@ -79,7 +85,29 @@ def verify_pack(pack: Pack, profiles: Iterable[Profile] = (), progress: Progress
     if count > _NAMED:
         faults.append(f"and {count - _NAMED} more slices")
     names = tuple(profile.name for profile in wanted) or manifest.profiles
-    return Verdict(pack.name, pack.sha256(), manifest, names, [*faults, *_gaps(pack, wanted)])
+    found = list(_gaps_of_sources(pack, wanted, with_graphs))
+    problems = [*faults, *_gaps(pack, wanted), *(text for fails, text in found if fails)]
+    return Verdict(
+        pack.name, pack.sha256(), manifest, names, problems, [text for fails, text in found if not fails]
+    )
+
+
+def _gaps_of_sources(
+    pack: Pack, wanted: tuple[Profile, ...], with_graphs: set[str | None]
+) -> Iterator[tuple[bool, str]]:
+    origin = pack.manifest.origin
+    is_recorded = any(each.kind == provenance.RECORDING for each in origin.contributions)
+    for request in origin.requests:
+        if not wanted or request.identity in {profile.identity for profile in wanted}:
+            # Shards that the request itself lacks are named once.
+            made = [replace(each, shards=()) if request.shards else each for each in origin.contributions]
+            found = list(provenance.gaps(made, request.identity, request.name, pack.name))
+            yield from found
+            if not found and request.identity not in with_graphs and (with_graphs or is_recorded):
+                yield (
+                    False,
+                    f"{request.name} gets kernels only: its nodes run Inductor, which may ask for others",
+                )
 
 
 def _unsound_slices(bundle: Bundle) -> Iterator[str]:

@@ -24,6 +24,7 @@ from torchext.store import entry, layout, locks
 from torchext.store.layout import Member, Record
 from torchext.store.manifest import MAX_MANIFEST_BYTES, Manifest, Origin, RequestedProfile, distinct
 from torchext.store.pack import Pack
+from torchext.store.provenance import Contribution, joined
 from torchext.targets import Profile, Software, parse_archs
 
 PathLike = str | os.PathLike[str]
@@ -40,6 +41,7 @@ def write_pack(
     extend: bool = False,
     shard: tuple[int, int] | None = None,
     lacking: Iterable[tuple[str, str]] = (),
+    contributions: Iterable[Contribution] = (),
     fuse: Fuse = Bundle.to_bytes,
 ) -> Manifest:
     """Write (kind, key, data) entries, given in any order, as the pack at `path`.
@@ -49,7 +51,7 @@ def write_pack(
     the rest has been added.
     """
     requests = distinct(RequestedProfile.of(parse_archs(profile)[0], shard) for profile in profiles)
-    origin = Origin(software, requests, frozenset(lacking))
+    origin = Origin(software, requests, frozenset(lacking), joined(contributions))
     with _writing(path) as file, tempfile.TemporaryFile(dir=os.path.dirname(file.name)) as spool:
         streams = [_sorted(entries, spool)]
         if extend and (old := _existing(path)):

@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from torchext.errors import BuildError, UsageError, did_you_mean
+from torchext.inductor.backend import Backend
 from torchext.job.stats import stats
 from torchext.processes import send
 from torchext.virtual import Worker
@@ -22,11 +24,6 @@ from torchext.workloads.source import ModelSource
 
 def call_model(source: ModelSource, backend: Callable[..., Any]) -> None:
     options = source.options
-    model = _load(source)
-    replace_kernels()
-    if isinstance(model.call, torch.nn.Module) and model.call.training != options.train:
-        model.call.train(options.train)
-    optimizer = _optimizer(model, options)
     graphs = 0
 
     def counting(*args: Any, **kwargs: Any) -> Any:
@@ -35,10 +32,30 @@ def call_model(source: ModelSource, backend: Callable[..., Any]) -> None:
         replace_kernels()  # for what `forward` imported
         return backend(*args, **kwargs)
 
+    Backend.replacement = counting
+    _call(_load(source), options, counting)
+    if not (
+        torch._dynamo.utils.counters["stats"]["unique_graphs"] or (counts := stats()).hits or counts.misses
+    ):
+        raise BuildError(
+            f"{source.label} has no graph and launches no Triton kernel",
+            hint="the model must compute on tensors",
+        )
+
+
+def _call(model: Model, options: SourceOptions, backend: Callable[..., Any]) -> None:
+    replace_kernels()
+    if isinstance(model.call, torch.nn.Module) and model.call.training != options.train:
+        model.call.train(options.train)
+    optimizer = _optimizer(model, options)
     for dynamic, input_sets in _starts(model.input_sets, options.dynamic):
         torch.compiler.reset()
-        compile_ = functools.partial(torch.compile, backend=counting, dynamic=dynamic, **_settings(options))
-        compiled = compile_(model.call)
+        compile_ = functools.partial(torch.compile, backend=backend, dynamic=dynamic, **_settings(options))
+        compiled = (
+            model.call
+            if _compiles_itself(model.call, options)
+            else compile_(getattr(model.call, "_orig_mod", model.call))
+        )
         step = compile_(optimizer.step) if optimizer else None
         for inputs in input_sets:
             _mark_dimensions(inputs, options.dynamic)
@@ -48,11 +65,30 @@ def call_model(source: ModelSource, backend: Callable[..., Any]) -> None:
                     step()
             if isinstance(model.call, torch.nn.Module):
                 model.call.zero_grad()
-    if not (graphs or (counts := stats()).hits or counts.misses):
-        raise BuildError(
-            f"{source.label} has no graph and launches no Triton kernel",
-            hint="the model must compute on tensors",
+
+
+def _compiles_itself(model: Any, options: SourceOptions) -> bool:
+    """Whether a node calls it as it is: its blocks are compiled, or all of it is and no flag says how."""
+    modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
+    if whole := _backends(vars(model).values() if modules else [model]):
+        return whole == ["multiarch"] and (options.mode, options.dynamic, options.options) == (
+            "default",
+            ("auto",),
+            None,
         )
+    return any(_backends(vars(module).values()) for module in modules)
+
+
+def _backends(values: Iterable[Any]) -> list[str]:
+    """The backend of each that `torch.compile` made."""
+    found = []
+    for function in filter(inspect.isfunction, values):
+        if hasattr(function, "_torchdynamo_orig_callable") and not hasattr(function, "_torchdynamo_disable"):
+            backend = inspect.getclosurevars(function).nonlocals.get("callback")
+            while hasattr(backend, "_torchdynamo_orig_backend"):
+                backend = backend._torchdynamo_orig_backend  # type: ignore[union-attr]
+            found.append(getattr(backend, "compiler_name", ""))
+    return found
 
 
 def _load(source: ModelSource) -> Model:

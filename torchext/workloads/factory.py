@@ -31,7 +31,6 @@ def load_factory(source: ModelSource) -> Model:
         raise UsageError(f"{source.label} returned {_describe(optimizer)} as its optimizer", hint=_CONTRACT)
     is_several = isinstance(inputs, list) and inputs and all(isinstance(i, tuple | Mapping) for i in inputs)
     input_sets = [_arguments(source, one) for one in (inputs if is_several else [inputs])]
-    model = getattr(model, "_orig_mod", model)  # the factory may have compiled it already
     dtype = getattr(torch, source.options.dtype) if source.options.dtype else None
     place_model(model, dtype)
     return Model(model, [place_inputs(one, dtype) for one in input_sets], optimizer)

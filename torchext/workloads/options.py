@@ -45,6 +45,16 @@ class SourceOptions:
         options._check()
         return options
 
+    def flags(self) -> list[str]:
+        """As the command line spells those that are not the default, Inductor's options aside."""
+        words = []
+        for field in fields(self):
+            if field.name != "options" and (value := getattr(self, field.name)) != field.default:
+                flag = "--" + field.name.replace("_", "-").replace("sizes", "size").replace("lens", "len")
+                text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+                words += [flag] if value is True else [flag, text]
+        return words
+
     def _check(self) -> None:
         if self.optimizer and not self.train:
             raise UsageError("an optimizer step needs gradients", hint="add --train")

@@ -21,6 +21,15 @@ class ModelSource:
     location: str  # an absolute path, a module's name or a hub name
     factory: str
     options: SourceOptions
+    is_typed: bool = True  # or else the label holds a path that we found for a function
+
+    @property
+    def name(self) -> str:
+        """The label, for a pack to keep."""
+        if self.is_typed or self.kind != "file":
+            return self.label
+        path = os.path.relpath(self.location)
+        return f"{os.path.basename(path) if path.startswith(os.pardir) else path}:{self.factory}"
 
     @property
     def preload(self) -> tuple[str, ...]:
@@ -57,7 +66,7 @@ def parse_source(source: str | Callable[[], Any], options: SourceOptions | None 
     path = Path(os.path.expanduser(location)).absolute()
     if not path.is_file():
         raise UsageError(f"there is no file {location}", hint=_FORMS)
-    return ModelSource(text, "file", str(path), factory, options)
+    return ModelSource(text, "file", str(path), factory, options, is_typed=not callable(source))
 
 
 def _is_dotted_name(text: str) -> bool:

@@ -1,0 +1,26 @@
+"""What a pack says of the source of a build. It holds no secret, and no path that the user did not type."""
+
+from torchext.compiler.foreign_ir import ForeignIr
+from torchext.redaction import redact, redact_variable
+from torchext.store import Cache, Pack, provenance
+from torchext.store.provenance import Contribution
+from torchext.workloads import ModelSource
+
+Source = ModelSource | ForeignIr | Pack | Cache
+
+
+def contribution_of(source: Source) -> Contribution:
+    if isinstance(source, ModelSource):
+        options = source.options.options or {}
+        # A pass or another object has no spelling, and its repr may hold an address.
+        plain = {
+            name: str(v) if isinstance(v, str | float | int | None) else type(v).__name__
+            for name, v in options.items()
+        }
+        settings = [
+            f"--option={name}={redact_variable(name, value)}" for name, value in sorted(plain.items())
+        ]
+        return Contribution(provenance.MODEL, redact(source.name), (*source.options.flags(), *settings))
+    if isinstance(source, ForeignIr):
+        return Contribution(provenance.LLVM_IR, source.symbol)
+    return Contribution(provenance.PACK if isinstance(source, Pack) else provenance.RECORDING)

@@ -1,0 +1,132 @@
+"""How a pack was made: what each build gave each profile, and what follows from that for `verify`."""
+
+from __future__ import annotations
+
+import collections
+import json
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torchext.targets import without_registers
+
+MODEL, LLVM_IR, RECORDING, PACK = "model", "LLVM IR", "recording", "pack"
+_DIGITS = 16  # of a key's end; its start is shared by its namesakes
+Shards = tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True, order=True)
+class Contribution:
+    """One build's part of a pack, for one profile."""
+
+    kind: str
+    source: str = ""  # as the user named it; a cache or a pack has no lasting name
+    flags: tuple[str, ...] = ()
+    profile: str = ""  # its identity
+    graphs: str = ""  # see `listing`
+    kernels: str = ""
+    unstored: int = 0  # graphs that the source has and the pack has not
+    shards: Shards = ()  # those that are here, of a build that is not whole yet
+
+    @property
+    def label(self) -> str:
+        return shlex.join([self.source, *self.flags]) if self.source else f"a {self.kind}"
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Any]) -> Contribution:
+        texts = {name: str(document[name]) for name in ("kind", "source", "profile", "graphs", "kernels")}
+        shards = tuple((int(index), int(total)) for index, total in document["shards"])
+        return cls(
+            **texts,
+            flags=tuple(map(str, document["flags"])),
+            unstored=int(document["unstored"]),
+            shards=shards,
+        )
+
+
+def listing(keys: Iterable[str]) -> str:
+    """One string, since every node parses the manifest."""
+    return " ".join(sorted({key[-_DIGITS:] for key in keys}))
+
+
+def unfinished(shards: Iterable[tuple[int, int]]) -> Shards:
+    present = sorted(shards)
+    counts = collections.Counter(total for _, total in present)
+    return tuple((index, total) for index, total in present if counts[total] < total)
+
+
+def joined(contributions: Iterable[Contribution]) -> tuple[Contribution, ...]:
+    """Each shard lists all that its build makes, so only those of one build complete each other."""
+    parts: dict[Contribution, list[Shards]] = {}
+    for each in contributions:
+        parts.setdefault(replace(each, shards=()), []).append(each.shards)
+    return tuple(
+        sorted(
+            replace(
+                whole, shards=unfinished({shard for part in found for shard in part}) if all(found) else ()
+            )
+            for whole, found in parts.items()
+        )
+    )
+
+
+def thinned(made: Sequence[Contribution], profiles: set[str]) -> tuple[Contribution, ...]:
+    """Those of `profiles`, and of any whose model they lack: leaving that GPU out must not hide it."""
+    kept = profiles | {each.profile for each in made if any(_would_compile(made, each, p) for p in profiles)}
+    return tuple(each for each in made if each.profile in kept)
+
+
+def profile_of_graph(entry: bytes) -> str | None:
+    """The identity of the profile that a graph's entry serves, from its first line."""
+    with suppress(ValueError, TypeError, KeyError, AttributeError):
+        return without_registers(json.loads(entry.partition(b"\n")[0])["key"]["gpu"].partition("; ")[0])
+    return None
+
+
+def gaps(made: Sequence[Contribution], profile: str, name: str, pack: str) -> Iterator[tuple[bool, str]]:
+    """What the profile of this identity and name lacks, each with whether its nodes would compile for it."""
+    own = [each for each in made if each.profile == profile]
+    for each in own:
+        if each.shards:
+            shards = ", ".join(f"{index}/{total}" for index, total in each.shards)
+            yield (
+                True,
+                f"for {name} it has only shard {shards} of {each.label}; merge that build's others",
+            )
+    for label in sorted({each.label for each in own}):
+        if unstored := min(each.unstored for each in own if each.label == label):
+            yield (
+                not _was_run(own),
+                f"the build of {label} could not store {unstored} of its graphs for {name}",
+            )
+    for label, model in {each.label: each for each in made if _is_lacking(made, each, profile)}.items():
+        command = f"torchext build {label} --arch {name} -o {shlex.quote(pack)}"
+        yield (
+            _would_compile(made, model, profile),
+            f"{name} lacks the graphs of {label}; `{command}` adds them",
+        )
+
+
+def _was_run(own: Iterable[Contribution]) -> bool:
+    return any(each.kind == RECORDING and each.graphs for each in own)
+
+
+def _is_lacking(made: Sequence[Contribution], model: Contribution, profile: str) -> bool:
+    return (
+        model.kind == MODEL
+        and bool(model.graphs or model.unstored)
+        and model.label not in _labels(made, profile)
+    )
+
+
+def _would_compile(made: Sequence[Contribution], model: Contribution, profile: str) -> bool:
+    """A fleet may run another model, or other flags, on each kind of GPU. That is no gap."""
+    has_its_own = _labels(made, profile) - _labels(made, model.profile)
+    was_run = _was_run(each for each in made if each.profile == profile)
+    return _is_lacking(made, model, profile) and not (has_its_own or was_run)
+
+
+def _labels(made: Sequence[Contribution], profile: str) -> set[str]:
+    return {each.label for each in made if each.kind == MODEL and each.profile == profile}
