@@ -6,7 +6,7 @@ import pytest
 
 from torchext.building.sources import contribution_of
 from torchext.store import Pack, write_pack
-from torchext.store.provenance import MODEL, RECORDING, Contribution
+from torchext.store.provenance import MODEL, RECORDING, Contribution, listing
 from torchext.store.verification import verify_pack
 from torchext.store.writing import merge_packs
 from torchext.targets import PROFILES, Software
@@ -82,3 +82,9 @@ def test_the_record_holds_the_flags_and_no_secret_address_or_path_that_was_not_t
         "test_provenance.py:make --train --autocast bfloat16 --option=n=2 --option=pass=function "
         "'--option=upload_token=***' '--option=url=https://***@example.org/a'"
     )
+
+
+def test_lists_of_kernels_give_way_before_the_manifest_is_too_long(verdict):
+    kernels = listing(f"{number:064x}" for number in range(150_000))
+    shards = [model(MI250, kernels=kernels, shards=((index, 2),)) for index in range(2)]
+    assert verdict(*shards, model(MI300X, kernels=kernels)) == ("", "")

@@ -72,7 +72,8 @@ def _name(target: Any) -> str:
 def graph_name() -> str:
     """The Python function that Dynamo is compiling: `forward (model.py:12)`."""
     try:
-        code = torch._guards.TracingContext.try_get().traced_code[0]
+        traced = torch._guards.TracingContext.try_get().traced_code
+        code = ([each for each in traced if "/torch/_dynamo/" not in each.co_filename] or traced)[0]
     except (AttributeError, IndexError):
         return "a function"
     return f"{code.co_name} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"

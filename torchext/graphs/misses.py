@@ -61,14 +61,16 @@ def differences(here: GraphKey, stored: GraphKey) -> Iterator[Miss]:
             misses.OTHER_GPU, f"built for {stored.profile} ({stored.gpu}), not {here.profile} ({here.gpu})"
         )
     # A setting such as autocast changes the graph as well, and is then the cause.
-    if choices := list(known_choices(here.options, stored.options)):
+    weights = {item.name for item in here.described if "_parameters[" in item.name}
+    is_related = here.family == stored.family or any(item.name in weights for item in stored.described)
+    if is_related and (choices := list(known_choices(here.options, stored.options))):
         yield graph_miss(misses.OTHER_OPTION, "; ".join(choices))
         return
     options = list(other_options(here.options, stored.options))
     graph = _graph_difference(here, stored)
     if graph and not (options and graph.reason == misses.OTHER_MODEL and _same_inputs(here, stored)):
         yield graph
-    if options:
+    if options and (is_related or not graph or graph.reason != misses.OTHER_MODEL):
         yield graph_miss(misses.OTHER_OPTION, _first_few(options))
 
 

@@ -19,7 +19,7 @@ from torchext.targets import Profile
 
 _SIDE_TABLE = re.compile(r"\b(kernel_idx|constant_args_idx) = \d+")
 # Code that depends on what such a key lacks: a kernel's autotuner, the number of threads, or an object.
-_UNSAFE_CODE = (b"'reset_to_zero'", b"'restore_value'", b"_arr[", b"_opaque_obj", b"_torchbind_obj")
+_UNSAFE_CODE = re.compile(rb"'reset_to_zero'|'restore_value'|_arr\[|_(opaque|torchbind)_obj\d")
 TOO_OLD = "an earlier torchext stored it under a key that misses what its code depends on; build it again"
 
 
@@ -56,7 +56,7 @@ def spellings(key: GraphKey, profiles: Sequence[Profile]) -> Iterator[GraphKey]:
 
 
 def is_unsafe(body: bytes) -> bool:
-    return any(sign in body for sign in _UNSAFE_CODE)
+    return _UNSAFE_CODE.search(body) is not None
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Patch group, for builds and the gate: the graphs that a source gives to stock Inductor."""
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,7 @@ def patch(
     depth = threading.local()
 
     def nested(function: Callable[..., Any], is_stock: bool) -> Callable[..., Any]:
+        @functools.wraps(function, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
             outer = getattr(depth, "count", 0)
             if is_stock and not outer:

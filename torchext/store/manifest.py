@@ -13,7 +13,7 @@ from torchext.store.provenance import Contribution, joined, thinned, unfinished
 from torchext.targets import Profile, Software, without_registers
 
 FORMAT = 1
-MAX_MANIFEST_BYTES = 64 << 20
+MAX_MANIFEST_BYTES = 4 << 20
 MAX_ENTRIES = 1_000_000
 MAX_EXPANDED_BYTES = 256 << 30
 
@@ -107,7 +107,13 @@ class Manifest:
         }
 
     def to_bytes(self) -> bytes:
-        return json.dumps(self.to_json(), indent=1, sort_keys=True).encode() + b"\n"
+        data = json.dumps(self.to_json(), indent=1, sort_keys=True).encode() + b"\n"
+        if len(data) <= MAX_MANIFEST_BYTES:
+            return data
+        shorter = tuple(each.shortened() for each in self.origin.contributions)
+        if shorter == self.origin.contributions:
+            return data
+        return replace(self, origin=replace(self.origin, contributions=shorter)).to_bytes()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Manifest:

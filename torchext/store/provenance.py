@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import hashlib
 import json
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -33,6 +34,11 @@ class Contribution:
     @property
     def label(self) -> str:
         return shlex.join([self.source, *self.flags]) if self.source else f"a {self.kind}"
+
+    def shortened(self) -> Contribution:
+        """With a digest in place of its kernels, for a manifest that has no room for them."""
+        digest = "#" + hashlib.sha256(self.kernels.encode()).hexdigest()
+        return replace(self, kernels=min(self.kernels, digest, key=len))
 
     @classmethod
     def from_json(cls, document: Mapping[str, Any]) -> Contribution:

@@ -9,6 +9,7 @@ import logging
 import os
 import sys
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from unittest import mock
 
 import torch
@@ -19,6 +20,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 
 def mlp():
@@ -51,6 +53,19 @@ def inference():
 
     wide = torch.empty(4096, 4096, dtype=torch.float16)
     return call, [(torch.randn(rows, 2, 16, 64, dtype=torch.float16), wide) for rows in (2, 3)]
+
+
+@torch.compiler.allow_in_graph
+def hidden(x):
+    return x.sin() * torch.tensor([0.5] * 128, device=x.device)
+
+
+def lowered():
+    """Torch caches neither the function nor the checkpoint's policy."""
+    model, x = mlp()
+    keep = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    model[1].forward = lambda y: checkpoint(hidden, y, use_reentrant=False, context_fn=keep)
+    return model, x
 
 
 def kernels_alone():
