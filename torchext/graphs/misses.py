@@ -67,6 +67,8 @@ def differences(here: GraphKey, stored: GraphKey) -> Iterator[Miss]:
         yield graph_miss(misses.OTHER_OPTION, "; ".join(choices))
         return
     options = list(other_options(here.options, stored.options))
+    if not stored.stage and (added := sorted(here.options.keys() - stored.options.keys())):
+        options = [f"an earlier torchext left {_first_few(added)} out of its key; build it again"]
     graph = _graph_difference(here, stored)
     if graph and not (options and graph.reason == misses.OTHER_MODEL and _same_inputs(here, stored)):
         yield graph

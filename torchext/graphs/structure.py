@@ -16,7 +16,7 @@ from torchext.needs import private
 
 THE_GPU = "the graph's GPU"
 # What a program, or AOTAutograd, notes on a node for the stages that follow. Torch's key has none of them.
-_NOTES = ("custom", "recompute", "user_cache_hash", "user_visible_output_idxs", "original_output_strides")
+_NOTES = ("recompute", "user_cache_hash", "user_visible_output_idxs", "original_output_strides")
 _SIDE_TABLE = ("kernel_idx", "constant_args_idx")
 
 
@@ -54,10 +54,13 @@ class Structure:
                 kwargs |= dict.fromkeys(_SIDE_TABLE, self._kernel(*user_kernel(node)))
             elif not custom_overloads(node.target):
                 args, kwargs = self._without_device(node, args, kwargs)
-        if notes := {name: node.meta[name] for name in _NOTES if node.meta.get(name)}:
-            self._add(
-                "what the graph's nodes are annotated with", f"{self._numbers[node]} {self._value(notes)}"
-            )
+        notes = {name: node.meta[name] for name in _NOTES if node.meta.get(name)} | node.meta.get(
+            "custom", {}
+        )
+        for name, value in notes.items():
+            if name != "call_id":  # a counter of this process
+                text = f"{self._numbers[node]} {self._value(value)}"
+                self._add(f"the annotation {name}", text, is_unaided=name == "fallback_to_eager")
         return f"{node.op} {target} {self._value(args)} {self._value(kwargs)}"
 
     def _held(self, value: Any, modules: dict[Any, int]) -> str:

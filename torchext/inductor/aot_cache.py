@@ -35,7 +35,7 @@ _INDUCTOR = {
 @dataclass(frozen=True)
 class Stages:
     make_key: Callable[[Any, Any], str]  # of torch's details and its pickler
-    no_key: Callable[[Exception], None]
+    no_key: Callable[[Exception], None]  # `Unstorable` rules out a lowered graph too
     look_up: Callable[[Callable[[str], bool]], Any]  # takes the test of an entry's guards
     load: Callable[[Callable[[], Any], Any], Any]
     compile: Callable[
@@ -51,11 +51,14 @@ class AotCache:
         self._functorch, self._inductor = private("_functorch.config"), private("_inductor.config")
         self._until_looked_up = Patches()  # a compile inside this one must meet torch's own cache
         self._users = {name: getattr(self._functorch, name) for name in _FUNCTORCH}
+        self._users_inductor = {name: getattr(self._inductor, name) for name in _INDUCTOR}
+        self._inner_settings: Mapping[str, Any] = {}
         self._gm: Any = None
         self._aot_config: Any = None
         self._key: str | None = None
 
     def run(self, gm: Any, inputs: Sequence[Any], config: Mapping[str, Any], name: str | None) -> Any:
+        self._users_inductor |= {name: config[name] for name in _INDUCTOR if name in config}
         with Patches() as patches, self._until_looked_up as early, self._functorch.patch(_FUNCTORCH):
             early.wrap(self._module, "autograd_cache_key", self._keying)
             early.wrap(self._module, "AOTAutogradCachePickler", self._hashing)
@@ -81,7 +84,8 @@ class AotCache:
         private("_inductor.async_compile").AsyncCompile.wakeup()
 
     def restore_settings(self) -> None:
-        """The rest of the compile has the user's settings, and so a lazy backward."""
+        """The rest of the compile has the user's settings: a lazy backward, and Inductor's own cache."""
+        self._inner_settings = self._users_inductor
         for name, value in self._users.items():
             setattr(self._functorch, name, value)
         if self._aot_config is not None:
@@ -95,8 +99,10 @@ class AotCache:
         def autograd_cache_key(mod: Any, example_inputs: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
             self._gm, self._aot_config = getattr(mod, "gm", mod), config
             try:
-                if reason := reason_to_store_nothing():
-                    raise Unstorable(reason)
+                if torch._dynamo.config.caching_precompile:
+                    raise Unstorable("caching_precompile keeps graphs in Dynamo's own cache")
+                if torch._inductor.config.freezing:
+                    raise Unstorable("freezing makes constants of its weights")
                 for node in inspection.all_nodes(self._gm):  # torch looks at the outermost graph only
                     self._module.check_node_safe(node)
                 return original(mod, example_inputs, config, *args, **kwargs)
@@ -133,7 +139,8 @@ class AotCache:
     def _compile(self, *args: Any, **kwargs: Any) -> Any:
         self._until_looked_up.undo()
         inner = functools.partial(private("_inductor.compile_fx").compile_fx_inner, *args, **kwargs)
-        return self._stages.compile(inner, args[0], bool(kwargs.get("is_backward")))
+        with self._inductor.patch(self._inner_settings):
+            return self._stages.compile(inner, args[0], bool(kwargs.get("is_backward")))
 
     def _saving(self, original: Any) -> Any:
         def save(key: str, entry: Any, *args: Any, **kwargs: Any) -> None:
@@ -152,14 +159,6 @@ def loading() -> Iterator[None]:
         # During a load, that digest only salts the key of Inductor's remote cache of winners.
         patches.set(private("utils._triton"), "triton_hash_with_backend", triton_identity)
         yield
-
-
-def reason_to_store_nothing() -> str | None:
-    if torch._dynamo.config.caching_precompile:
-        return "caching_precompile keeps graphs in Dynamo's own cache"
-    if torch.compiler.config.force_disable_caches:
-        return "force_disable_caches is set"
-    return "freezing makes constants of its weights" if torch._inductor.config.freezing else None
 
 
 def _without_timings(should_pad: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torchext import needs
 from torchext.compiler.fingerprint import Opaque
 from torchext.graphs import inspection
+from torchext.graphs.entry import Unstorable
 from torchext.graphs.key import Place
 from torchext.graphs.misses import graph_miss
 from torchext.inductor import lowered
@@ -66,7 +67,7 @@ class Compilation:
     def _no_key(self, error: Exception) -> None:
         self._whole.found = _unstorable(error)
         self._may_compile()
-        if needs.LOWERED_GRAPHS.is_available():
+        if not isinstance(error, Unstorable) and needs.LOWERED_GRAPHS.is_available():
             self._stage = "lowered"
         if self._policy.runs_backward:
             self._torch.restore_settings()

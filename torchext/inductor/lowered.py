@@ -11,9 +11,8 @@ from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
-from torchext.graphs.entry import Unstorable
 from torchext.graphs.key import pickler_class
-from torchext.inductor.aot_cache import loading, reason_to_store_nothing
+from torchext.inductor.aot_cache import loading
 from torchext.needs import private
 from torchext.patching import Patches
 
@@ -35,8 +34,6 @@ class Half:
 
     def details(self, index: int | None) -> tuple[Any, Any]:
         """Torch's account of what the code depends on, and the pickler for it. Raises if there is none."""
-        if reason := reason_to_store_nothing():
-            raise Unstorable(reason)
         self._cache._check_can_cache(self.gm)
         with Patches() as patches:
             patches.set(self._codecache.CacheBase, "get_system", staticmethod(dict))
