@@ -83,6 +83,33 @@ def test_a_parameter_that_is_not_aligned_is_in_the_key(graphs):
     assert "not aligned" in serve(graphs, model, X)[1]["other option"]
 
 
+def test_an_inputs_offset_is_in_the_key_of_a_graph_that_addresses_its_storage(graphs):
+    def window(x):
+        return x.as_strided((2, 2), (1, 2), 1) @ X[:2, :2]
+
+    for x in X.view(2, 8):
+        assert serve(graphs, window, x)[0].equal(window(x))
+
+
+def test_the_pieces_that_ddp_makes_are_stored(graphs, request, monkeypatch):
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return self[2](self[1](self[0](x)))
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    request.addfinalizer(torch.distributed.destroy_process_group)
+    model, x = Model(*(nn.Linear(512, 512, bias=False) for _ in range(3))), torch.randn(4, 512)
+    expected = torch.autograd.grad(model(x).sum(), model[0].weight)[0]
+    parallel = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+    for each in (graphs, Graphs(graphs.store, strict=True)):
+        torch.compiler.reset()
+        model.zero_grad()
+        torch.compile(parallel, backend=partial(compile_graph, graphs=each))(x).sum().backward()
+        torch.testing.assert_close(model[0].weight.grad, expected)
+        assert len(each.log.entries) > 2
+
+
 def test_the_type_that_a_custom_operator_gives_is_checked(graphs):
     def define(dtype):
         @torch.library.custom_op("torchext_tests::cast", mutates_args=())
@@ -109,7 +136,7 @@ def structure_of(target, index=0, **kwargs):
     graph = torch.fx.Graph()
     graph.output(graph.call_function(target, (), kwargs))
     gm = torch.fx.GraphModule({}, graph)
-    structure = Structure(gm, repr, index, traces=True, differentiates=False)
+    structure = Structure(gm, repr, index, ["trace"])
     return repr((structure.digest, structure.parts)), list(users_text(gm))
 
 

@@ -21,7 +21,7 @@ BUILDS = {
     "inference": [],
     "convolution:train:autocast": ["--train", "--autocast", "bf16"],
     "mlp:overhead": ["--mode", "reduce-overhead"],
-    "lowered:train": ["--train"],
+    "lowered:train:overhead": ["--train", "--mode", "reduce-overhead"],
 }
 
 
@@ -58,7 +58,7 @@ def test_inference_training_and_cuda_graphs_start_under_strict(started):
     node, outcomes = started
     assert_served(outcomes)
     assert outcomes["inference"]["graphs"] == 2 * 2  # on each side of a break: first shapes, then dynamic
-    assert outcomes["lowered:train"]["graphs"] == 2  # its forward and its backward
+    assert outcomes["lowered:train:overhead"]["graphs"] == 2  # its forward and its backward
     assert node.calls("hipGraphLaunch")
 
 

@@ -6,6 +6,7 @@ Torch's key has only the name of a custom operator, and so misses its backward f
 import functools
 import sys
 import types
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -19,13 +20,17 @@ _TORCHS_OPERATORS = (
     *("fsdp", "mkl", "mkldnn", "onednn", "quantized", "_quantized", "profiler", "streams"),
 )
 _VALUES = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, complex)
-_TRACED = ("CompositeImplicitAutograd", "Functionalize", "FuncTorchBatched")
 _TUNER = (
     *("fn", "values", "configs", "keys", "reset_to_zero", "restore_value"),
     *("early_config_prune", "perf_model", "configs_top_k"),
 )
-_AUTOCAST = ("AutocastCUDA", "AutocastCPU")
-_AUTOGRAD = ("Autograd", "AutogradCUDA", "AutogradCPU")
+# What AOTAutograd may do to an operator, and the dispatcher's keys for the kernels that it then runs.
+TRANSFORMS = {
+    "trace": ("CompositeImplicitAutograd", "Functionalize"),
+    "autocast": ("AutocastCUDA", "AutocastCPU"),
+    "vmap": ("FuncTorchBatched",),
+    "autograd": ("Autograd", "AutogradCUDA", "AutogradCPU"),
+}
 
 
 def is_foreign(function: Any) -> bool:
@@ -39,40 +44,40 @@ def _is_torchs(module: object) -> bool:
 
 def custom_overloads(target: Any) -> list[Any]:
     if isinstance(target, torch._ops.OpOverloadPacket):
-        return [
-            each for name in sorted(target.overloads()) for each in custom_overloads(getattr(target, name))
-        ]
-    return (
-        [target]
-        if isinstance(target, torch._ops.OpOverload) and target.namespace not in _TORCHS_OPERATORS
-        else []
-    )
+        overloads = (getattr(target, name) for name in sorted(target.overloads()))
+        return [each for each in overloads if custom_overloads(each)]
+    is_custom = isinstance(target, torch._ops.OpOverload) and target.namespace not in _TORCHS_OPERATORS
+    return [target] if is_custom else []
 
 
 class Description(Fingerprint):
-    """Takes torch's own functions by name. Without `traces`, AOTAutograd has already run."""
+    """Takes torch's own functions by name. `transforms` are those still to come: none, once lowered."""
 
-    def __init__(self, traces: bool = True) -> None:
+    def __init__(self, transforms: Collection[str] = ()) -> None:
         super().__init__()
-        self._traces = traces
+        self._transforms = transforms
 
-    def traced_python(self, operator: Any, differentiates: bool) -> tuple[Any, ...]:
-        """What AOTAutograd would run in place of a custom operator, or around it. Empty for a plain call."""
-        if not self._traces:
+    def traced_python(self, operator: Any, *, is_nested: bool = False) -> tuple[Any, ...]:
+        """What AOTAutograd would run in place of a custom operator, or around it. Empty for a plain call.
+
+        One that a formula or another operator calls is not differentiated.
+        """
+        if not (transforms := set(self._transforms) - ({"autograd"} if is_nested else set())):
             return ()
         name = operator.name()
-        definition = private("_library.custom_ops").OPDEFS.get(name)
-        keys = [*_TRACED, *(_AUTOCAST if torch._C._is_any_autocast_enabled() else ())]
-        keys += _AUTOGRAD if differentiates and not definition else ()
-        for key in keys:  # the dispatcher does not give these back
-            if torch._C._dispatch_has_kernel_for_dispatch_key(name, key):
-                raise Opaque(f"the {key} kernel of {name}")
-        rules = private("_library.simple_registry").singleton.find(name).torch_dispatch_rules._data
         found = [*operator.py_kernels.values(), *operator.python_key_table.values()]
-        found += definition._torch_dispatch_fns.values() if definition else rules.values()
-        found += (
-            [definition._backward_fn, definition._setup_context_fn] if definition and differentiates else []
-        )
+        if definition := private("_library.custom_ops").OPDEFS.get(name):
+            found += definition._torch_dispatch_fns.values()
+            if "autograd" in transforms:
+                found += definition._backward_fn, definition._setup_context_fn
+                transforms.remove("autograd")
+        else:
+            found += (
+                private("_library.simple_registry").singleton.find(name).torch_dispatch_rules._data.values()
+            )
+        for key in (key for transform in sorted(transforms) for key in TRANSFORMS[transform]):
+            if torch._C._dispatch_has_kernel_for_dispatch_key(name, key):  # which does not give it back
+                raise Opaque(f"the {key} kernel of {name}")
         return tuple(filter(None, found))
 
     def _compound(self, value: Any, kind: type) -> str:
@@ -88,9 +93,7 @@ class Description(Fingerprint):
             return self._tuner(value)
         if name := _torchs_name(value):
             return name
-        if (
-            kind is types.FunctionType and not is_foreign(value) and value.__closure__
-        ):  # a decorator of torch's
+        if kind is types.FunctionType and not is_foreign(value) and value.__closure__:  # torch's decorator
             cells = tuple(cell.cell_contents for cell in value.__closure__)
             return f"{value.__code__.co_name} {self._describe(cells)}"
         return super()._compound(value, kind)
@@ -100,7 +103,7 @@ class Description(Fingerprint):
             raise Opaque(f"the higher-order operator {operator}")
         lowerings = private("_inductor.lowering").lowerings
         parts = [
-            (str(each._schema), sorted(map(str, each.tags)), self.traced_python(each, differentiates=False))
+            (str(each._schema), sorted(map(str, each.tags)), self.traced_python(each, is_nested=True))
             for each in custom_overloads(operator)
         ]
         lowered = [foreign_part(lowerings.get(each)) for each in custom_overloads(operator)]
@@ -108,24 +111,25 @@ class Description(Fingerprint):
 
     def _tuner(self, tuner: Any) -> str:
         """`@triton.autotune`, `@triton.heuristics` or a config, as far as torch reads them."""
-        fields = (
-            tuner.all_kwargs()
-            if hasattr(tuner, "all_kwargs")
-            else {n: getattr(tuner, n, None) for n in _TUNER}
-        )
-        return f"{type(tuner).__name__} {self._describe(fields)}"
+        if hasattr(tuner, "all_kwargs"):
+            return f"Config {self._describe(tuner.all_kwargs())}"
+        return f"{type(tuner).__name__} {self._describe(tuple(getattr(tuner, n, None) for n in _TUNER))}"
 
     def _jit_function(self, function: Any) -> str:
-        kept = [
-            (p.do_not_specialize, p.do_not_specialize_on_alignment) for p in getattr(function, "params", ())
-        ]
-        return f"{super()._jit_function(function)} {kept} {getattr(function, 'debug', None)}"
+        return f"{super()._jit_function(function)} {unspecialised(function)}"
+
+
+def unspecialised(kernel: Any) -> list[tuple[str, bool, bool]]:
+    found = (
+        (p.name, p.do_not_specialize, p.do_not_specialize_on_alignment) for p in getattr(kernel, "params", ())
+    )
+    return [each for each in found if any(each[1:])]
 
 
 def users_code(value: Any) -> str | None:
     """The description of a function in a setting, of which a pickle would hold only the name."""
-    is_users = is_foreign(value) and value.__module__.partition(".")[0] not in sys.stdlib_module_names
-    return Description(traces=False).describe(value) if is_users else None
+    is_users = is_foreign(value) and str(value.__module__).partition(".")[0] not in sys.stdlib_module_names
+    return Description().describe(value) if is_users else None
 
 
 def foreign_part(function: Any) -> Any:

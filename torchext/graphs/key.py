@@ -127,25 +127,29 @@ def make_key(details: Any, dumps: Callable[[Any], bytes], place: Place, names: S
         values = parts.pop(config, {})
         values = pickle.loads(values) if isinstance(values, bytes) else values
         parts |= {prefix + name: value for name, value in values.items() if not _NOT_IN_THE_CODE.match(name)}
-    stage = "graph" if aot_config else "backward" if details.fx_kwargs.get("is_backward") else "forward"
+    operations = inspection.operations(gm)
     if aot_config:
-        structure = Structure(gm, dumps, place.device, traces=True, differentiates=_check_tracing(details))
+        stage, transforms = "graph", _transforms(details, operations)
         static = [*range(aot_config.num_params_buffers), *(aot_config.static_input_indices or ())]
         parts |= overlooked.decompositions(aot_config.decompositions or {})
         # Where Dynamo found each input changes no code, and a wrapper such as FSDP changes it.
         context = replace(aot_config, aot_autograd_arg_pos_to_source=None)
     else:
-        structure = Structure(gm, dumps, place.device, traces=False, differentiates=False)
-        static = details.fx_kwargs.get("static_input_idxs") or []
+        arguments = parts["fx_kwargs"] = {**parts["fx_kwargs"], "boxed_forward_device_index": None}
+        stage, transforms = "backward" if arguments.get("is_backward") else "forward", []
+        static, parts["grad_enabled"] = (
+            arguments.get("static_input_idxs") or [],
+            not arguments.get("is_inference"),
+        )
         # An object, such as a device mesh, is only passed on.
         inputs = [getattr(each, "script_class_name", each) for each in inputs]
         context = stage == "backward" and private("_inductor.utils").get_donated_idxs()
+    structure = Structure(gm, dumps, place.device, transforms)
     parts |= overlooked.settings(gm, inputs, static)
     described = {
         name: "#" + hash_of(value)[:32]
         for name, value in (structure.parts | overlooked.inductors_extensions()).items()
     }
-    operations = inspection.operations(gm)
     return GraphKey(
         family=hash_of(operations)[:16],
         model=digest((stage, structure.digest, context)),
@@ -161,14 +165,22 @@ def make_key(details: Any, dumps: Callable[[Any], bytes], place: Place, names: S
     )
 
 
-def _check_tracing(details: Any) -> bool:
-    """Whether AOTAutograd would trace a backward. `Opaque` if it would run what no graph shows."""
+def _transforms(details: Any, operations: Sequence[str]) -> list[str]:
+    """What AOTAutograd would do to a graph's operators. `Opaque` if it would run what no graph shows."""
     tensors = list(inspection.all_tensors(details.gm, details.example_inputs))
     for tensor in filter(private("utils._python_dispatch").is_traceable_wrapper_subclass, tensors):
         raise Opaque(f"how a {type(tensor).__name__} dispatches")
     if getattr(details, "compile_on_one_rank", False):
         raise Opaque("the process groups that compile_on_one_rank puts in it")
-    return any(tensor.requires_grad and (details.grad_enabled or not tensor.is_leaf) for tensor in tensors)
+    applies = {
+        "trace": True,
+        "autocast": torch._C._is_any_autocast_enabled() or "_enter_autocast" in operations,
+        "vmap": any("vmap" in name for name in operations),
+        "autograd": any(
+            each.requires_grad and (details.grad_enabled or not each.is_leaf) for each in tensors
+        ),
+    }
+    return [name for name, is_used in applies.items() if is_used]
 
 
 def _plain(value: Any) -> str | None:

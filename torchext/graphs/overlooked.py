@@ -11,7 +11,7 @@ import torch
 
 from torchext.compiler.fingerprint import Opaque
 from torchext.graphs import inspection
-from torchext.graphs.description import Description, foreign_part
+from torchext.graphs.description import TRANSFORMS, Description, foreign_part
 from torchext.needs import private
 
 # These choose layouts and kernels in torch's C++.
@@ -71,7 +71,10 @@ def _unusual(gm: Any, inputs: Sequence[Any], static: Sequence[int]) -> Iterator[
         ],
     )
     if any("as_strided" in name for name in operations):
-        yield "inputs' storage offsets", {n: str(at) for n, at in offsets.items() if inspection.hint(at)}
+        yield (
+            "inputs' storage offsets",
+            {n: str(at) for n, at in offsets.items() if inspection.hint(at)} or "none",
+        )
     leaves = {number: each for number, each in tensors.items() if each.requires_grad and each.is_leaf}
     yield (
         "grad_dtype",
@@ -90,7 +93,9 @@ def decompositions(table: Mapping[Any, Any]) -> dict[str, str]:
     """Those that are not torch's own. `Opaque` if one cannot be described."""
     found = {str(operator): foreign_part(function) for operator, function in table.items()}
     return {
-        f"the decomposition of {name}": Description().describe(each) for name, each in found.items() if each
+        f"the decomposition of {name}": Description(TRANSFORMS).describe(each)
+        for name, each in found.items()
+        if each
     }
 
 
@@ -126,7 +131,7 @@ def _foreign_in(entry: Any) -> list[Any]:
 def _extension(function: Any) -> str:
     """No later form of a graph shows what these do, so an installed package's version may stand for one."""
     try:
-        return Description(traces=False).describe(function)
+        return Description().describe(function)
     except Opaque:
         package = sys.modules.get(function.__globals__.get("__name__", "").partition(".")[0])
         if hasattr(package, "__version__") and function.__code__.co_filename.startswith(

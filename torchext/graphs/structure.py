@@ -4,13 +4,13 @@ import hashlib
 import operator
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 
 from torchext.compiler.fingerprint import Opaque
-from torchext.graphs.description import Description, custom_overloads, is_foreign
+from torchext.graphs.description import Description, custom_overloads, is_foreign, unspecialised
 from torchext.graphs.inspection import all_nodes
 from torchext.needs import private
 
@@ -24,10 +24,10 @@ class Structure:
     """`dumps` is torch's pickler for keys. Raises `Opaque` if the graph runs what cannot be described."""
 
     def __init__(
-        self, gm: Any, dumps: Callable[[Any], bytes], index: int | None, *, traces: bool, differentiates: bool
+        self, gm: Any, dumps: Callable[[Any], bytes], index: int | None, transforms: Collection[str]
     ) -> None:
-        self._dumps, self._index, self._differentiates = dumps, index, differentiates
-        self._traces, self._description = traces, Description(traces)
+        self._dumps, self._index = dumps, index
+        self._is_lowered, self._description = not transforms, Description(transforms)
         self._targets: dict[Any, str] = {}
         self._numbers: dict[Any, int] = {}
         # By name, for a miss to tell: the user's operators and kernels, and what else torch's key lacks.
@@ -54,10 +54,8 @@ class Structure:
                 kwargs |= dict.fromkeys(_SIDE_TABLE, self._kernel(*user_kernel(node)))
             elif not custom_overloads(node.target):
                 args, kwargs = self._without_device(node, args, kwargs)
-        notes = {name: node.meta[name] for name in _NOTES if node.meta.get(name)} | node.meta.get(
-            "custom", {}
-        )
-        for name, value in notes.items():
+        notes = {name: node.meta[name] for name in _NOTES if node.meta.get(name)}
+        for name, value in (notes | node.meta.get("custom", {})).items():
             if name != "call_id":  # a counter of this process
                 text = f"{self._numbers[node]} {self._value(value)}"
                 self._add(f"the annotation {name}", text, is_unaided=name == "fallback_to_eager")
@@ -69,7 +67,7 @@ class Structure:
         if isinstance(value, torch.Tensor) or type(value).__module__ == "torch.utils._pytree":
             return self._value(value)
         # Such as a device mesh. A lowered graph is given this process's own when it is loaded.
-        if self._traces or isinstance(value, torch.nn.Module):
+        if not self._is_lowered or isinstance(value, torch.nn.Module):
             raise Opaque(f"a {type(value).__name__}")
         return type(getattr(value, "real_obj", value)).__qualname__
 
@@ -90,16 +88,23 @@ class Structure:
             self._add("einops", sys.modules["einops"].__version__, is_unaided=True)
             return name
         for each in custom_overloads(target):
-            python = self._description.traced_python(each, self._differentiates)
+            python = self._description.traced_python(each)
             self._add(f"the operator {each.name()}", self._description.describe((each, python)), not python)
         return self._value(target)
 
     def _kernel(self, kernel: Any, constants: Any) -> str:
-        function = getattr(kernel, "fn", None) if hasattr(kernel, "configs") else kernel
-        has_more = any(getattr(kernel, name, None) for name in ("reset_to_zero", "restore_value"))
-        has_more |= any(each.has_default or each.do_not_specialize for each in function.params)  # type: ignore[union-attr]
-        name = f"the Triton kernel {function.__name__}"  # type: ignore[union-attr]
-        self._add(name, self._description.describe(kernel), is_unaided=not has_more)
+        """All that Inductor reads of it but its source, which torch's key has."""
+        function = kernel.fn if (configs := getattr(kernel, "configs", None)) else kernel
+        lists = [getattr(kernel, name, None) for name in ("reset_to_zero", "restore_value")]
+        more = (
+            *lists,
+            {p.name: p.default for p in function.params if p.has_default},
+            unspecialised(function),
+        )
+        name = f"the Triton kernel {function.__name__}"
+        self._add(
+            name, self._value(([each.all_kwargs() for each in configs or ()], more)), is_unaided=not any(more)
+        )
         return f"{name} {len(self.parts[name])} {self._value(constants)}"
 
     def _add(self, name: str, text: str, is_unaided: bool = False) -> None:

@@ -112,8 +112,8 @@ class Compilation:
         except Exception as error:
             stored.found = _unstorable(error)
         else:
-            if (graph := stored.look_up(half.holds)) is not None:
-                with suppress(Exception):  # it is counted as damage below, or raised as the GPU's fault
+            with suppress(Exception):  # it is counted as a miss below, or raised as the GPU's fault
+                if (graph := stored.look_up(half.holds)) is not None:
                     return stored.load(partial(half.load, graph))
         self.missed = True
         with stored.compiling(half.gm):
