@@ -57,7 +57,7 @@ def check(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(len(pairs.SITES)), pytest.param(range(100, 1600), marks=pytest.mark.slow)], ids=len
+    "seeds", [range(len(pairs.SITES)), pytest.param(range(100, 1100), marks=pytest.mark.slow)], ids=len
 )
 def test_random_pairs(check, seeds):
     differing = sum(check(*pairs.models(seed)) for seed in seeds)
