@@ -49,7 +49,8 @@ def pack(tmp_path_factory):
 @pytest.fixture(scope="module")
 def started(pack):
     node = RocmNode(pack.parent, [MI250] * 5 + [MI300X] * 3)
-    others = ("inference:inductor", "side_stream", "kernels_alone")
+    # Torch caches no graph that names a stream, so that program gets its kernels alone.
+    others = ("inference:inductor", "side_stream:inductor", "kernels_alone")
     return node, node.start(*BUILDS, *others, pack=pack, env={"DEVICE": 5})
 
 
