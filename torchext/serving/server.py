@@ -48,7 +48,7 @@ class KernelServer:
         """`target` is Triton's GPUTarget or a processor's name. Errors in the kernel are Triton's own."""
         name, processor = str(getattr(src, "name", src)), getattr(target, "arch", target)
         if hasattr(src, "fn"):  # Triton notes the globals that it checks at each launch, and may refuse them
-            src.fn.cache_key  # noqa: B018
+            src.hash()
         try:
             return self._serve(src, processor, options)
         except Unservable as reason:
