@@ -59,7 +59,7 @@ def test_a_recording_that_was_built_for_another_gpu_passes_with_kernels_only(ver
 
 
 def test_a_graph_that_the_build_could_not_store_fails_until_a_node_has_recorded_some(verdict):
-    assert "could not store 1 of its graphs for mi250" in verdict(model(MI250, unstored=1))[0]
+    assert "1 graph(s) that could not be stored for mi250" in verdict(model(MI250, unstored=1))[0]
     assert verdict(model(MI250, unstored=1), recording(MI250, "3d"))[0] == ""
 
 

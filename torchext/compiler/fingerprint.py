@@ -26,6 +26,7 @@ _ABSENT = object()
 _SCALARS = {type(None), bool, int, float, str, bytes, range, types.EllipsisType}
 _MAX_VALUES = 20_000
 _LANGUAGES = ("triton.language", "triton.experimental.gluon.language")
+_GENERATORS = ("collections", "enum", "namedtuple", "typing")
 _CODE = (
     *("code", "exceptiontable", "names", "varnames", "freevars", "cellvars", "flags"),
     *("argcount", "posonlyargcount", "kwonlyargcount"),
@@ -58,9 +59,8 @@ class Fingerprint:
             raise
         except Exception as error:  # a property, an empty cell or the depth; Triton may never go there
             raise Opaque(f"a value that raises {type(error).__name__}") from error
-        for name in self._read:
-            if name in self._left_out or (name.startswith("__") and name != "__name__"):
-                raise Opaque(f"the attribute {name}")
+        if unknown := [n for n in self._read if n in self._left_out or (n[:2] == "__" and n != "__name__")]:
+            raise Opaque(f"the attribute {min(unknown)}")
         return text
 
     def _describe(self, value: Any) -> str:
@@ -127,7 +127,7 @@ class Fingerprint:
         else:
             raise Opaque(f"the class {kind.__qualname__}", may_ask_the_gpu=_is_installed(kind.__module__))
         bases = tuple(filter(is_library_class, kind.__mro__))
-        for base in set(kind.__mro__).difference(bases):
+        for base in (each for each in kind.__mro__ if each not in bases):
             for name, member in vars(base).items():
                 if not _is_generated(member, name in names):
                     raise Opaque(f"{kind.__qualname__}.{name}")
@@ -153,9 +153,7 @@ class Fingerprint:
         if references.imports:
             raise Opaque(f"what {function.__name__} imports", may_ask_the_gpu=True)
         home = function.__globals__.get("__name__", "")
-        if _is_installed(home) and not (
-            is_builtin or home.startswith("torch._inductor.runtime.triton_helpers")
-        ):
+        if _is_installed(home) and not is_builtin and not home.endswith(".triton_helpers"):  # Inductor's
             raise Opaque(f"{home}.{function.__name__}()", may_ask_the_gpu=True)
         self._left_out.update(vars(function))
         defaults = self._describe((is_builtin, function.__defaults__, function.__kwdefaults__))
@@ -174,9 +172,9 @@ class Fingerprint:
                 value = function.__builtins__.get(name, _ABSENT)
             if is_local or value is _ABSENT:
                 self._read.update(attributes)
-            if value is not _ABSENT and (
-                (is_allowed := as_python or _is_allowed(name, value)) or not is_local
-            ):
+            if value is _ABSENT:
+                continue
+            if (is_allowed := as_python or _is_allowed(name, value)) or not is_local:
                 followed, value = _follow(value, attributes)
                 self._read.update(attributes[followed:])
                 text = self._describe(value if as_python else _unwrapped(value))
@@ -223,12 +221,7 @@ def _is_generated(member: Any, is_field: bool) -> bool:
     """Whether a class's member is data, or what `namedtuple` and `Enum` make."""
     function = getattr(member, "__func__", member)
     if isinstance(function, types.FunctionType):
-        return function.__globals__["__name__"].partition("_")[0] in (
-            "collections",
-            "enum",
-            "namedtuple",
-            "typing",
-        )
+        return function.__globals__["__name__"].partition("_")[0] in _GENERATORS
     if isinstance(function, type):
         return is_library_class(function)
     if type(function).__module__ in ("collections", "_collections", "enum"):

@@ -14,24 +14,10 @@ _PURE = (
 )
 _ASK_THE_MACHINE = ("triton.runtime", "triton.testing", "triton.knobs", "triton.backends", "triton.compiler")
 # These reach what no name in the code leads to, or answer differently in each process.
-UNBOUNDED = frozenset(
-    [
-        "__import__",
-        "attrgetter",
-        "dir",
-        "eval",
-        "exec",
-        "getattr",
-        "globals",
-        "hasattr",
-        "hash",
-        "id",
-        "input",
-        "methodcaller",
-        "open",
-        "vars",
-    ]
-)
+UNBOUNDED = {
+    *("__import__", "attrgetter", "dir", "eval", "exec", "getattr", "globals", "hasattr", "methodcaller"),
+    *("vars", "hash", "id", "input", "open"),
+}
 # `tl.load` and its like are most of what a kernel names. Each is kept here, so that its id stays its own.
 _known: dict[int, tuple[Any, str]] = {}
 
@@ -46,9 +32,8 @@ def library_name(value: Any) -> str | None:
 
 def is_library_class(kind: type) -> bool:
     """One that merely claims a library's module, as those made by exec() do, is not found there."""
-    return getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind and _is_pure(
-        kind.__module__
-    )
+    home = sys.modules.get(kind.__module__)
+    return _is_pure(kind.__module__) and getattr(home, kind.__name__, None) is kind
 
 
 def _is_pure(module: object) -> bool:

@@ -15,7 +15,6 @@ from torchext.store import Store
 
 class Hit(NamedTuple):
     name: str  # the key in the store
-    entry: Entry
     result: Any
 
 
@@ -76,4 +75,4 @@ def _open(
         )
     if wrong := layouts.first_wrong(assumptions):
         return graph_miss(misses.OTHER_LAYOUT, wrong)
-    return Hit(name, entry, result)
+    return Hit(name, result)

@@ -35,7 +35,10 @@ TRANSFORMS = {
 
 def is_foreign(function: Any) -> bool:
     """Whether this is Python of the user's or of another library's, whatever name it has been given."""
-    return isinstance(function, types.FunctionType) and not _is_torchs(function.__globals__.get("__name__"))
+    if not isinstance(function, types.FunctionType):
+        return False
+    home = function.__globals__.get("__name__")
+    return not _is_torchs(home) and home not in ("contextlib", "functools")  # these only wrap another
 
 
 def _is_torchs(module: object) -> bool:

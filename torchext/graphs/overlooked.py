@@ -48,10 +48,8 @@ def _unusual(gm: Any, inputs: Sequence[Any], static: Sequence[int]) -> Iterator[
     # "Default" is AOTriton, and a ROCm build says so once it has been asked.
     library = backends.cuda.preferred_rocm_fa_library().name
     yield ATTENTION_LIBRARY, library not in ("Default", "AOTriton") and library
-    yield (
-        "torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp",
-        backends.cuda.fp16_bf16_reduction_math_sdp_allowed(),
-    )
+    in_halves = backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+    yield "torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp", in_halves
     yield "torch.backends.mkldnn.enabled = False", not backends.mkldnn.enabled
     yield "backed_size_oblivious", private("fx.experimental._config").backed_size_oblivious
     if config.max_autotune or config.max_autotune_gemm:  # a library reads it when it runs, a template before
@@ -62,28 +60,16 @@ def _unusual(gm: Any, inputs: Sequence[Any], static: Sequence[int]) -> Iterator[
 
     tensors = {number: each for number, each in enumerate(inputs) if inspection.is_strided(each)}
     offsets = {number: each.storage_offset() for number, each in tensors.items()}
-    yield (
-        "parameters that are not aligned to 16 bytes",
-        [
-            number
-            for number in sorted(tensors.keys() & set(static))
-            if inspection.hint(offsets[number]) * tensors[number].element_size() % _ALIGNMENT
-        ],
-    )
+    starts = {
+        n: inspection.hint(offsets[n]) * tensors[n].element_size() for n in sorted({*static} & {*tensors})
+    }
+    yield "parameters that are not aligned to 16 bytes", [n for n, at in starts.items() if at % _ALIGNMENT]
     if any("as_strided" in name for name in operations):
-        yield (
-            "inputs' storage offsets",
-            {n: str(at) for n, at in offsets.items() if inspection.hint(at)} or "none",
-        )
+        moved = {number: str(at) for number, at in offsets.items() if inspection.hint(at)}
+        yield "inputs' storage offsets", moved or "none"
     leaves = {number: each for number, each in tensors.items() if each.requires_grad and each.is_leaf}
-    yield (
-        "grad_dtype",
-        {
-            n: str(each.grad_dtype)
-            for n, each in leaves.items()
-            if getattr(each, "grad_dtype", each.dtype) != each.dtype
-        },
-    )
+    dtypes = {number: getattr(each, "grad_dtype", each.dtype) for number, each in leaves.items()}
+    yield "grad_dtype", {number: dtype for number, dtype in dtypes.items() if dtype != leaves[number].dtype}
     # No guard holds the bounds of a size that has no example.
     sizes = [each for each in inputs if isinstance(each, torch.SymInt) and each.node.hint is None]
     yield "bounds of unbacked sizes", [str(each.node.shape_env.bound_sympy(each.node.expr)) for each in sizes]

@@ -97,22 +97,13 @@ def gaps(made: Sequence[Contribution], profile: str, name: str, pack: str) -> It
     for each in own:
         if each.shards:
             shards = ", ".join(f"{index}/{total}" for index, total in each.shards)
-            yield (
-                True,
-                f"for {name} it has only shard {shards} of {each.label}; merge that build's others",
-            )
+            yield True, f"for {name} it has only shard {shards} of {each.label}; merge that build's others"
     for label in sorted({each.label for each in own}):
         if unstored := min(each.unstored for each in own if each.label == label):
-            yield (
-                not _was_run(own),
-                f"the build of {label} could not store {unstored} of its graphs for {name}",
-            )
+            yield not _was_run(own), f"{label} has {unstored} graph(s) that could not be stored for {name}"
     for label, model in {each.label: each for each in made if _is_lacking(made, each, profile)}.items():
-        command = f"torchext build {label} --arch {name} -o {shlex.quote(pack)}"
-        yield (
-            _would_compile(made, model, profile),
-            f"{name} lacks the graphs of {label}; `{command}` adds them",
-        )
+        cure = f"`torchext build {label} --arch {name} -o {shlex.quote(pack)}` adds them"
+        yield _would_compile(made, model, profile), f"{name} lacks the graphs of {label}; {cure}"
 
 
 def _was_run(own: Iterable[Contribution]) -> bool:

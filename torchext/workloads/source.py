@@ -26,8 +26,10 @@ class ModelSource:
     @property
     def name(self) -> str:
         """The label, for a pack to keep."""
-        if self.is_typed or self.kind != "file":
+        if self.kind != "file":
             return self.label
+        if self.is_typed:
+            return os.path.normpath(self.label)
         path = os.path.relpath(self.location)
         return f"{os.path.basename(path) if path.startswith(os.pardir) else path}:{self.factory}"
 
