@@ -303,12 +303,12 @@ def test_graph_that_torch_cannot_cache_whole_is_stored_in_halves_as_they_are_cal
 
 @torch.no_grad()
 def test_node_leaves_a_frozen_graph_to_inductors_own_cache(graphs):
-    counters = torch._dynamo.utils.counters["inductor"]
-    counters.clear()
+    torch._dynamo.utils.counters.clear()
     _, misses = serve(
         replace(graphs, role=Role.NODE), lambda x: x @ x, torch.ones(3, 3), options={"freezing": True}
     )
     assert "freezing" in misses["cannot be stored"]
+    counters = torch._dynamo.utils.counters["inductor"]
     assert counters["fxgraph_cache_hit"] + counters["fxgraph_cache_miss"] == 1
 
 

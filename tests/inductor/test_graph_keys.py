@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import pytest
@@ -87,8 +87,9 @@ def test_an_inputs_offset_is_in_the_key_of_a_graph_that_addresses_its_storage(gr
     def window(x):
         return x.as_strided((2, 2), (1, 2), 1) @ X[:2, :2]
 
-    for x in X.view(2, 8):
-        assert serve(graphs, window, x)[0].equal(window(x))
+    first, second = X.view(2, 8)
+    serve(graphs, window, first)
+    assert "storage offsets" in serve(graphs, window, second)[1]["other option"]
 
 
 def test_the_pieces_that_ddp_makes_are_stored(graphs, request, monkeypatch):
@@ -200,11 +201,23 @@ def test_two_ranks_get_eagers_result_from_stored_tensor_parallel_graphs(tmp_path
         assert [rank.wait(300) for rank in ranks] == [0, 0]
 
 
+@contextmanager
+def autocast_on_the_gpu():
+    before = torch.get_autocast_dtype("cuda")
+    with torch.no_grad(), ExitStack() as undo:
+        undo.callback(torch.set_autocast_enabled, "cuda", False)
+        undo.callback(torch.set_autocast_dtype, "cuda", before)
+        torch.set_autocast_enabled("cuda", True)
+        torch.set_autocast_dtype("cuda", torch.bfloat16)
+        yield
+
+
 @pytest.mark.parametrize(
     ("setting", "arguments", "words"),
     [
         (torch.enable_grad, {}, "built without --train"),
         (torch.no_grad, {"mode": "reduce-overhead"}, "build it with --mode reduce-overhead"),
+        (autocast_on_the_gpu, {}, "build it with --autocast bfloat16"),
     ],
 )
 def test_a_miss_names_the_flag_of_the_build(graphs, setting, arguments, words):

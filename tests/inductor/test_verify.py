@@ -20,9 +20,13 @@ MODELS = """
     def other():
         return torch.nn.Softmax(-1), (torch.ones(4, 32),)
 
+    class Block(torch.nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0](x))
+
     def regional(backend="multiarch"):
         torch.compile(lambda x: x.cos(), backend=backend)(torch.ones(4, device="cuda"))
-        model = torch.nn.Sequential(small()[0], small()[0])
+        model = torch.nn.Sequential(Block(*small()[0]), Block(*small()[0]))
         for block in model:
             block.compile(backend=backend)
         return model, torch.ones(4, 32)

@@ -75,9 +75,7 @@ class Entry:
         stream = io.BytesIO()
         try:
             with private("utils._python_dispatch")._disable_current_modes():
-                _Pickler(stream, index, [graph.source_code for graph in _graphs(result)]).dump(
-                    (result, list(assumptions))
-                )
+                _Pickler(stream, index).dump((result, list(assumptions)))
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
             raise Unstorable(f"it cannot be pickled: {error}") from error
         return cls(key, result.guards_expr or None, conditions, stream.getvalue())
@@ -157,21 +155,17 @@ def _for_storage(result: Any) -> Any:
 class _Pickler(pickle.Pickler):
     """Leaves out device `index`, and keeps the GPU's constants as CPU data."""
 
-    def __init__(self, stream: io.BytesIO, index: int | None, code: Sequence[str]) -> None:
+    def __init__(self, stream: io.BytesIO, index: int | None) -> None:
         super().__init__(stream, protocol=5)
-        self._index, self._code = index, code
+        self._index = index
 
     def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
         if isinstance(value, torch.Tensor):
             return self._constant(value)
         if self._index is None:
             return None
-        if (
-            type(value) is str
-            and value in self._code
-            and (text := without_index(value, self._index)) != value
-        ):
-            return "text", text
+        if type(value) is str and (neutral := without_index(value, self._index)) != value:
+            return "text", neutral
         if type(value) is torch.device and value == torch.device("cuda", self._index):
             return ("device",)
         return None

@@ -61,7 +61,7 @@ def _mode(options: Options) -> str:
 
 
 def _autocast(options: Options) -> str:
-    found = re.search(r"'cuda', torch\.(\w+)", options.get("autocast_state", ""))
+    found = re.search(r"'cuda', torch\.(\w+)", options.get("autocast") or options.get("autocast_state", ""))
     return found[1] if found else ""
 
 
