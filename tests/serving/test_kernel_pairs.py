@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+import triton
 from triton.compiler import ASTSource
 
 import torchext
@@ -98,6 +99,8 @@ def check(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", PAIRS)
 def test_known_pairs(check, name):
+    if "aggregate" in name and not hasattr(triton, "aggregate"):
+        pytest.skip("this Triton's aggregates do not list their fields")
     text, *values = PAIRS[name]
     assert check(*(f"{pairs.HEAD}C = None\n{text.replace('@@', value)}" for value in values))
 

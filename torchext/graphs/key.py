@@ -127,15 +127,11 @@ def make_key(details: Any, dumps: Callable[[Any], bytes], place: Place, names: S
         values = parts.pop(config, {})
         values = pickle.loads(values) if isinstance(values, bytes) else values
         parts |= {prefix + name: value for name, value in values.items() if not _NOT_IN_THE_CODE.match(name)}
-    if any(type(state) is tuple for state in parts.get("autocast_state", {}).values()):
-        # From torch 2.15 on it has every kind of device, which is too long to show.
-        parts["autocast"] = {
-            device: dtype for device, (is_on, dtype) in parts["autocast_state"].items() if is_on
-        }
     operations = inspection.operations(gm)
     if aot_config:
         stage, transforms = "graph", _transforms(details, operations)
         static = [*range(aot_config.num_params_buffers), *(aot_config.static_input_indices or ())]
+        parts["autocast"] = overlooked.autocast()
         parts |= overlooked.decompositions(aot_config.decompositions or {})
         # Where Dynamo found each input changes no code, and a wrapper such as FSDP changes it.
         context = replace(aot_config, aot_autograd_arg_pos_to_source=None)
@@ -166,7 +162,7 @@ def make_key(details: Any, dumps: Callable[[Any], bytes], place: Place, names: S
         described=[_describe(*pair) for pair in zip(_padded(names, len(inputs)), inputs, strict=True)],
         stage=stage,
         operations=operations,
-        unaided=sorted({"autocast", *structure.unaided}),
+        unaided=sorted(structure.unaided | ({"autocast"} if "autocast_state" in parts else set())),
     )
 
 

@@ -14,6 +14,7 @@ _FUNCTIONS = {
 }
 # Each of these only repeats another part of the key.
 _ECHOES = {
+    "autocast_state": "autocast",
     "deterministic_algorithms_settings": "deterministic_algorithms",
     "user_defined_triton_source": "the Triton kernel ",
     "triton_kernel_source_codes": "the operator ",

@@ -75,6 +75,13 @@ def _unusual(gm: Any, inputs: Sequence[Any], static: Sequence[int]) -> Iterator[
     yield "bounds of unbacked sizes", [str(each.node.shape_env.bound_sympy(each.node.expr)) for each in sizes]
 
 
+def autocast() -> dict[str, Any]:
+    """torch 2.11 has only whether any is on, and 2.15 more than a miss can show."""
+    return {
+        kind: torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind)
+    }
+
+
 def decompositions(table: Mapping[Any, Any]) -> dict[str, str]:
     """Those that are not torch's own. `Opaque` if one cannot be described."""
     found = {str(operator): foreign_part(function) for operator, function in table.items()}
