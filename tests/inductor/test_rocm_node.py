@@ -12,6 +12,7 @@ from support.node import PROGRAMS, RocmNode
 from torchext import needs
 from torchext.bundle import CodeObject
 from torchext.compiler.recipe import Recipe
+from torchext.graphs.released_keys import TOO_OLD
 from torchext.store import open_pack
 
 RELEASE = "36182c0"  # the first commit whose packs must go on hitting
@@ -133,10 +134,14 @@ def test_a_pack_of_the_first_release_starts_the_nodes_that_it_did_and_the_newer_
         libraries["libtorchext_virtual.so"]
     )
 
-    pack = build(tmp_path, ["convolution:train:autocast"], "mi300x", first=tmp_path)
+    programs = ["mlp:overhead", "convolution:train:autocast"]
+    pack = build(tmp_path, programs, "mi300x", first=tmp_path)
     assert b"registers=65536" in b"".join(graphs_of(pack))
     for gpu in (OLD_MI300X, MI300X):
-        assert_served(RocmNode(tmp_path, [gpu]).start("convolution:train:autocast", pack=pack))
+        outcomes = RocmNode(tmp_path, [gpu]).start(*programs, pack=pack)
+        if version("torch").startswith("2.12"):  # its key is the same for float16 and bfloat16
+            assert TOO_OLD in outcomes.pop(programs[1])["raised"]
+        assert_served(outcomes)
 
 
 def graphs_of(path):

@@ -146,6 +146,8 @@ def make_key(details: Any, dumps: Callable[[Any], bytes], place: Place, names: S
         inputs = [getattr(each, "script_class_name", each) for each in inputs]
         context = stage == "backward" and private("_inductor.utils").get_donated_idxs()
     structure = Structure(gm, dumps, place.device, transforms)
+    # Before 2.13 torch's account says whether autocast is on, and not its dtype.
+    unaided = {"autocast"} if "autocast_state" in parts or not parts.get("autocast") else set()
     parts |= overlooked.settings(gm, inputs, static)
     described = {
         name: "#" + hash_of(value)[:32]
@@ -162,7 +164,7 @@ def make_key(details: Any, dumps: Callable[[Any], bytes], place: Place, names: S
         described=[_describe(*pair) for pair in zip(_padded(names, len(inputs)), inputs, strict=True)],
         stage=stage,
         operations=operations,
-        unaided=sorted(structure.unaided | ({"autocast"} if "autocast_state" in parts else set())),
+        unaided=sorted(structure.unaided | unaided),
     )
 
 

@@ -24,7 +24,9 @@ TOO_OLD = "an earlier torchext stored it under a key that misses what its code d
 
 
 def released_key(key: GraphKey, details: Any, pickler: Any, index: int | None) -> GraphKey | None:
-    """None for a graph whose text could be taken for another's."""
+    """None for a graph that such a key could take for another."""
+    if "autocast" not in key.unaided:
+        return None
     gm = details.gm
     launches = sum(bool(user_kernel(node)) for node in inspection.all_nodes(gm))
     code = "".join(each.code for each in gm.modules() if isinstance(each, torch.fx.GraphModule))
