@@ -1,5 +1,6 @@
 """What torch's own key overlooks, or holds to no purpose."""
 
+import gc
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
@@ -100,6 +101,9 @@ def test_the_pieces_that_ddp_makes_are_stored(graphs, request, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     request.addfinalizer(torch.distributed.destroy_process_group)
+    # On torch 2.15 a collection between pieces clears DDP's flag, which breaks stock Inductor too.
+    gc.disable()
+    request.addfinalizer(gc.enable)
     model, x = Model(*(nn.Linear(512, 512, bias=False) for _ in range(3))), torch.randn(4, 512)
     expected = torch.autograd.grad(model(x).sum(), model[0].weight)[0]
     parallel = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
