@@ -11,6 +11,10 @@ _once = threading.Lock()  # taken by the first call, and never released
 
 
 def autoload() -> None:
+    if "_TORCHEXT_VIRTUAL" in os.environ:  # this process belongs to a command that is being prebuilt
+        from torchext.virtual.process import start
+
+        start(is_torch_imported=True)
     if os.environ.get("TORCHEXT_ENABLE", "0") in ("", "0"):
         return
     import logging

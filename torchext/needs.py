@@ -161,6 +161,7 @@ GRAPHS = Feature(
     torch._library: custom_ops.OPDEFS.get custom_ops.CustomOpDef simple_registry.singleton.find
     torch._ops: HigherOrderOperator OperatorBase OpOverloadPacket
     torch._C: _dispatch_has_kernel_for_dispatch_key _is_any_autocast_enabled
+    torch.distributed: distributed_c10d._world.pg_names ProcessGroup.rank
     torch.fx.experimental._config: backed_size_oblivious
     torch._inductor.runtime.cache_dir_utils: cache_dir
     torch.utils._triton: triton_hash_with_backend
@@ -180,6 +181,14 @@ LOWERED_GRAPHS = Feature(
     torch._inductor.codecache: FxGraphCache._filter_backed_symints FxGraphCache._get_shape_env
     torch._inductor.output_code: CompiledFxGraphConstantsWithGm CompiledFxGraph.after_deserialization
     torch._inductor.utils: get_donated_idxs
+    """,
+)
+ANY_SIZE = Feature(
+    "a process's first input needs a graph of its own sizes",
+    """
+    torch._dynamo.pgo: update_automatic_dynamic(tx, name, entry) FrameStateSizeEntry auto_dynamic auto_unset
+    torch._dynamo: config.automatic_dynamic_shapes exc.TensorifyScalarRestartAnalysis
+    torch: _dynamo.symbolic_convert.InstructionTranslator.current_tx _guards.CompileContext.try_get
     """,
 )
 VIRTUAL_GPU = Feature(

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from support.inductor_cpu import MI300X, Graphs, build, compile_graph, serve, shared_inductor_cache  # noqa: F401
 from torchext import StrictMiss, UnsupportedError
 from torchext.graphs import entry, key
+from torchext.graphs.key import Place
 from torchext.inductor.role import Role
 from torchext.store import Store
 from torchext.targets import PROFILES, Software
@@ -72,7 +73,7 @@ def test_retained_graph_runs_backward_twice_whether_compiled_or_served(graphs):
         assert list(misses) == expected_misses
         for _ in range(2):
             torch.testing.assert_close(torch.autograd.grad(result.sum(), weight, retain_graph=True), expected)
-    stored, _ = entry.Entry.from_bytes(graphs.store.get(*graphs.log.entries[0])).load(None)
+    stored, _ = entry.Entry.from_bytes(graphs.store.get(*graphs.log.entries[0])).load(Place([], None))
     assert stored.runtime_metadata.bw_donated_idxs
 
 

@@ -141,7 +141,7 @@ def structure_of(target, index=0, **kwargs):
     graph = torch.fx.Graph()
     graph.output(graph.call_function(target, (), kwargs))
     gm = torch.fx.GraphModule({}, graph)
-    structure = Structure(gm, repr, index, ["trace"])
+    structure = Structure(gm, repr, index, (), ["trace"])
     return repr((structure.digest, structure.parts)), list(users_text(gm))
 
 

@@ -1,6 +1,7 @@
 """A source becomes a pack."""
 
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,20 +9,21 @@ from torchext.building.recipes import submit_recipes
 from torchext.building.report import BuildReport
 from torchext.building.session import BuildSession
 from torchext.building.sources import Source, contribution_of
-from torchext.building.tracing import trace
+from torchext.building.tracing import trace, trace_command
 from torchext.compiler.foreign_ir import ForeignIr
 from torchext.errors import BuildError
 from torchext.inductor.fleet import fleet
 from torchext.store import Cache, Pack, Store, check_output
 from torchext.targets import Archs, Profile
 from torchext.targets.installed import local_software
+from torchext.virtual.command import Command
 from torchext.workloads import ModelSource, SourceOptions, parse_source
 
 Output = str | os.PathLike[str] | None
 
 
 def prebuild(
-    source: str | Callable[[], Any],
+    source: str | Callable[[], Any] | Sequence[str],
     archs: Archs | None = None,
     output: Output = None,
     *,
@@ -33,9 +35,14 @@ def prebuild(
 
     `source` is "file.py:factory", "module:factory", "hf:NAME" or the factory itself, which returns
     `(model, example_inputs)`. `options` say how the nodes call the model: see `SourceOptions`.
+    Or it is a command, as a list of words, with the `options` of `Command`.
     """
-    model = parse_source(source, SourceOptions.parse(**options))
-    return build(model, fleet(archs), output, codegen=codegen, jobs=jobs)
+    parsed: Source
+    if isinstance(source, list | tuple):
+        parsed = Command.parse(source, **options)
+    else:
+        parsed = parse_source(source, SourceOptions.parse(**options))  # type: ignore[arg-type]
+    return build(parsed, fleet(archs), output, codegen=codegen, jobs=jobs)
 
 
 def build(source: Source, profiles: Sequence[Profile], output: Output, **how: Any) -> BuildReport:
@@ -45,6 +52,11 @@ def build(source: Source, profiles: Sequence[Profile], output: Output, **how: An
         check_output(output, local_software())
     with BuildSession(_open_store(source, output), **how) as session:
         _submit_kernels(session, source, profiles, output)  # they are compiled as they come
+        for run in session.runs:
+            if not run.fits:
+                warnings.warn(run.shortage, stacklevel=2)
+            for note in filter(None, [None if run.fits else run.shortage, run.omission]):
+                session.note(note)
         return session.finish(
             output, profiles, source if isinstance(source, Pack) else None, contribution_of(source)
         )
@@ -73,10 +85,19 @@ def _open_store(source: Source, output: Output) -> Store:
 def _submit_kernels(
     session: BuildSession, source: Source, profiles: Sequence[Profile], output: Output
 ) -> None:
+    if isinstance(source, ModelSource | Command) and output is not None:
+        session.include_helper()
     if isinstance(source, ModelSource):
-        if output is not None:
-            session.include_helper()
-        trace(session, profiles, source.run, source.label, source.preload)
+        trace(
+            session,
+            profiles,
+            source.run,
+            source.label,
+            source.preload,
+            any_size=source.options.serves_any_size,
+        )
+    elif isinstance(source, Command):
+        trace_command(session, profiles, source)
     elif isinstance(source, ForeignIr):
         session.add_llvm_ir(source, profiles)
     else:

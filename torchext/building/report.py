@@ -1,9 +1,63 @@
 """What a build did."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
+
+from torchext.targets import Profile
+from torchext.virtual.cluster import ENDED, Cluster
+from torchext.virtual.properties import DeviceProperties
+
+_GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class RunReport:
+    """How a source ran on one profile."""
+
+    profile: str
+    peak_memory: int  # the bytes of one GPU's tensors, on the rank with the most
+    memory: int  # the bytes that the GPU has
+    world_size: int = 1
+    ranks: tuple[int, ...] = (0,)  # those that were traced
+    steps: int = 0  # of its optimizer
+    ending: str = ""  # for a command
+
+    @classmethod
+    def alone(cls, profile: Profile, peak: int) -> "RunReport":
+        return cls(profile.name, peak, DeviceProperties.of(profile).total_memory)
+
+    @classmethod
+    def of(cls, cluster: Cluster) -> "RunReport":
+        runs = cluster.runs.values()
+        return replace(
+            cls.alone(cluster.profile, cluster.peak),
+            world_size=cluster.world.size if cluster.world else 1,
+            ranks=tuple(sorted(cluster.runs)),
+            steps=max(run.steps for run in runs),
+            ending=next((run.ending for run in runs if run.ending), ENDED),
+        )
+
+    @property
+    def fits(self) -> bool:
+        return self.peak_memory <= self.memory
+
+    @property
+    def shortage(self) -> str:
+        return (
+            f"it will not fit {self.profile}: its tensors take {self.peak_memory / _GIB:.1f} GiB at the peak, "
+            f"and one device has {self.memory // _GIB} GiB"
+        )
+
+    @property
+    def omission(self) -> str | None:
+        if self.ending in ("", ENDED):
+            return None
+        memory = (
+            ", and the memory that its optimizer's state takes beside a step's" if self.steps == 1 else ""
+        )
+        return f"the command was stopped; a longer run might add an evaluation, a short last batch or other sizes{memory}"
 
 
 @dataclass(frozen=True)
@@ -34,6 +88,8 @@ class BuildReport:
     output: Path | None
     cache: Path
     seconds: float
+    runs: tuple[RunReport, ...] = ()  # for a model or a command, one a profile
+    log: Path | None = None  # a command's output
 
     @property
     def built(self) -> int:
@@ -46,5 +102,5 @@ class BuildReport:
         return sum(len(kernel.slices) for kernel in self.kernels) - self.built
 
     def to_json(self) -> dict[str, Any]:
-        paths = {"output": self.output and str(self.output), "cache": str(self.cache)}
+        paths = {name: (path := getattr(self, name)) and str(path) for name in ("output", "cache", "log")}
         return {**asdict(self), **paths, "built": self.built, "cached": self.cached}

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from torchext.building.ray_pool import RayPool
-from torchext.building.report import BuildReport, KernelReport, SliceReport
+from torchext.building.report import BuildReport, KernelReport, RunReport, SliceReport
 from torchext.bundle import Bundle
 from torchext.compiler import ensuring
 from torchext.compiler.codegen import Codegen, choose_codegen
@@ -74,6 +74,8 @@ class BuildSession:
         self.codegen = codegen if isinstance(codegen, Codegen) else choose_codegen(codegen)
         self.progress = progress or Progress()
         self.jobs = jobs or usable_cores()
+        self.runs: list[RunReport] = []
+        self.log: Path | None = None
         self._shard = shard
         self._pool = RayPool(ray, jobs) if ray else LocalPool(self.jobs)
         self._threads = ThreadPoolExecutor(self._pool.count, thread_name_prefix="torchext-build")
@@ -194,6 +196,8 @@ class BuildSession:
             output=None if output is None else Path(output),
             cache=self.store.cache.path,
             seconds=time.monotonic() - self._started,
+            runs=tuple(self.runs),
+            log=self.log,
         )
 
     def _contributions(self, source: Contribution) -> Iterator[Contribution]:

@@ -4,9 +4,10 @@ from torchext.compiler.foreign_ir import ForeignIr
 from torchext.redaction import redact, redact_variable
 from torchext.store import Cache, Pack, provenance
 from torchext.store.provenance import Contribution
+from torchext.virtual.command import Command
 from torchext.workloads import ModelSource
 
-Source = ModelSource | ForeignIr | Pack | Cache
+Source = ModelSource | Command | ForeignIr | Pack | Cache
 
 
 def contribution_of(source: Source) -> Contribution:
@@ -21,6 +22,8 @@ def contribution_of(source: Source) -> Contribution:
             f"--option={name}={redact_variable(name, value)}" for name, value in sorted(plain.items())
         ]
         return Contribution(provenance.MODEL, redact(source.name), (*source.options.flags(), *settings))
+    if isinstance(source, Command):
+        return Contribution(provenance.COMMAND, source.label, tuple(source.flags()))
     if isinstance(source, ForeignIr):
         return Contribution(provenance.LLVM_IR, source.symbol)
     return Contribution(provenance.PACK if isinstance(source, Pack) else provenance.RECORDING)

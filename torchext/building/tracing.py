@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+from torchext.building import commands
+from torchext.building.report import RunReport
 from torchext.building.session import BuildSession
 from torchext.compiler.codegen import Codegen
 from torchext.compiler.ensuring import look_up
@@ -14,6 +16,8 @@ from torchext.patching import Patches
 from torchext.store import Store
 from torchext.targets import Profile
 from torchext.virtual import Worker, run_on_gpus
+from torchext.virtual.cluster import run_command
+from torchext.virtual.command import Command
 
 Workload = Callable[[Any], object]  # sends its graphs through the Dynamo backend that it is given
 
@@ -25,54 +29,94 @@ def trace(
     label: str,
     preload: Sequence[str] = (),
     role: Role = Role.BUILD,
+    any_size: bool = False,
 ) -> None:
-    kernels: dict[Profile, list[KernelConfigs]] = {profile: [] for profile in profiles}
-
-    def submit(profile: Profile, message: object) -> None:
-        if isinstance(message, KernelConfigs):
-            kernels[profile].append(message)
-            for recipe in message.recipes:
-                session.submit(recipe, [profile.target], built=message.built)
-        session.progress.update(f"kernels traced for {profile.name}", len(kernels[profile]))
-
-    for profile in profiles:
-        submit(profile, None)
+    collector = _Collector(session, profiles)
     results = run_on_gpus(
         profiles,
-        partial(_record, workload, role, session.store, session.codegen),
+        partial(_record, workload, role, session.store, session.codegen, any_size),
         label=label,
-        on_message=submit,
+        on_message=collector.hear,
         parallel=session.jobs,
         preload=["torchext.inductor.backend", "torchext.virtual.recording", *preload],
     )
-    for (profile, traced), (entries, notes, refusals) in zip(kernels.items(), results, strict=True):
-        session.progress.update(f"kernels traced for {profile.name}", len(traced), len(traced))
-        for kind, key in entries:
-            session.include(kind, key)
-        recipes = [recipe.key for kernel in traced for recipe in kernel.recipes]
-        session.credit(profile, recipes, [key for _, key in entries], len(refusals))
-        for note in (*(f"{note} (a run on one node records the rest)" for note in notes), *refusals):
-            session.note(note)
-    _check_fit(session, [(profile, kernel) for profile in profiles for kernel in kernels[profile]])
+    collector.finish(results)
 
 
-def _record(
-    workload: Workload, role: Role, store: Store, codegen: Codegen
-) -> tuple[list[Any], list[str], list[str]]:
-    """In a worker. Returns its graphs' entries in the cache, its notes, and why any graph has none."""
+def trace_command(session: BuildSession, profiles: Sequence[Profile], command: Command) -> None:
+    collector, cache = _Collector(session, profiles), session.store.cache
+    clusters, session.log = run_command(
+        command,
+        profiles,
+        partial(commands.record, session.store, session.codegen, command.any_size),
+        on_message=collector.hear,
+        ours=cache.writable_paths(),
+        parallel=session.jobs,
+    )
+    collector.finish([_Traced([*c.entries], [*c.notes], [*c.refusals], RunReport.of(c)) for c in clusters])
+
+
+class _Traced(NamedTuple):
+    entries: list[tuple[str, str]]  # in the cache
+    notes: list[str]
+    refusals: list[str]  # why a graph has no entry
+    run: RunReport
+
+
+class _Collector:
+    def __init__(self, session: BuildSession, profiles: Sequence[Profile]) -> None:
+        self._session = session
+        self._kernels: dict[Profile, dict[object, KernelConfigs]] = {profile: {} for profile in profiles}
+        for profile in profiles:
+            self.hear(profile, None)
+
+    def hear(self, profile: Profile, message: object) -> None:
+        kernels = self._kernels[profile]
+        if isinstance(message, KernelConfigs):
+            kernels[(message.required, *(recipe.key for recipe in message.recipes))] = (
+                message  # once for all ranks
+            )
+            for recipe in message.recipes:
+                self._session.submit(recipe, [profile.target], built=message.built)
+        if message is None or isinstance(message, KernelConfigs):
+            self._session.progress.update(f"kernels traced for {profile.name}", len(kernels))
+
+    def finish(self, results: Sequence[_Traced]) -> None:
+        session = self._session
+        for (profile, kernels), (entries, notes, refusals, run) in zip(
+            self._kernels.items(), results, strict=True
+        ):
+            session.progress.update(f"kernels traced for {profile.name}", len(kernels), len(kernels))
+            for kind, key in entries:
+                session.include(kind, key)
+            recipes = [recipe.key for kernel in kernels.values() for recipe in kernel.recipes]
+            session.credit(
+                profile, recipes, [key for kind, key in entries if kind.startswith("graphs/")], len(refusals)
+            )
+            session.runs.append(run)
+            for note in (*(f"{note} (a run on one node records the rest)" for note in notes), *refusals):
+                session.note(note)
+        _check_fit(
+            session, [(p, kernel) for p, kernels in self._kernels.items() for kernel in kernels.values()]
+        )
+
+
+def _record(workload: Workload, role: Role, store: Store, codegen: Codegen, any_size: bool) -> _Traced:
+    """In a worker."""
     from torchext.inductor import other_backends
     from torchext.inductor.backend import Backend
     from torchext.inductor.stored_graph import GraphLog
     from torchext.virtual.recording import recording
 
-    log = GraphLog(lambda: Worker.current.timings)
+    worker = Worker.current
+    log = GraphLog(lambda: worker.timings, any_size)
 
     def on_stock(name: str) -> None:
-        log.refusals.append(f'the graph of {name} is not stored: compile it with backend="multiarch"')
+        log.refusals.append(commands.refuse_stock_graph(name))
 
     with recording(store, codegen), Patches() as patches:
         workload(other_backends.patch(patches, Backend(role, log=log), on_stock))
-    return log.entries, Worker.current.notes, log.refusals
+    return _Traced(log.entries, worker.notes, log.refusals, RunReport.alone(worker.profile, worker.peak))
 
 
 def _check_fit(session: BuildSession, kernels: list[tuple[Profile, KernelConfigs]]) -> None:

@@ -1,24 +1,24 @@
-"""Starts a model from a pack as a node would, on a virtual GPU with empty caches, and counts the misses."""
+"""Starts a model or a command from a pack as a node would, on a virtual GPU with empty caches, and counts the misses."""
 
 import os
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
 from torchext import settings
-from torchext.building.compilers import count_compilers
-from torchext.inductor.enabling import enable
+from torchext.building import commands
+from torchext.building.report import RunReport
 from torchext.inductor.role import Role
-from torchext.job.misses import LEFT_TO_INDUCTOR, Miss
 from torchext.job.stats import Stats, stats
 from torchext.patching import Patches
 from torchext.progress import Progress
-from torchext.serving import hook
 from torchext.store import Pack
 from torchext.targets import Profile
 from torchext.virtual import Worker, run_on_gpus
+from torchext.virtual.cluster import Cluster, run_command
+from torchext.virtual.command import Command
 from torchext.workloads import ModelSource
 
 _ENVIRONMENT = {
@@ -36,6 +36,7 @@ class Start:
     profile: Profile
     stats: Stats
     notes: tuple[str, ...]  # what a virtual GPU cannot tell
+    run: RunReport
 
     @property
     def ok(self) -> bool:
@@ -43,20 +44,31 @@ class Start:
 
     def to_json(self) -> dict[str, Any]:
         where = {"profile": self.profile.name, "target": self.profile.target}
-        return {**where, "ok": self.ok, **self.stats.to_json(), "notes": list(self.notes)}
+        return {
+            **where,
+            "ok": self.ok,
+            **self.stats.to_json(),
+            "notes": list(self.notes),
+            "run": asdict(self.run),
+        }
 
 
 def start_from(
-    pack: Pack, source: ModelSource, profiles: Sequence[Profile], progress: Progress | None = None
+    pack: Pack, source: ModelSource | Command, profiles: Sequence[Profile], progress: Progress | None = None
 ) -> list[Start]:
     shown = progress or Progress()
 
-    def show(profile: Profile, graphs: int | None) -> None:
-        if graphs is not None:
+    def show(profile: Profile, graphs: object) -> None:
+        if isinstance(graphs, int):
             shown.update(f"graphs looked up for {profile.name}", graphs)
 
     for profile in profiles:
         show(profile, 0)
+    if isinstance(source, Command):
+        serve = partial(commands.look_up, os.path.abspath(pack.path))
+        variables = {**_ENVIRONMENT, settings.CACHE_DIR: "\0/cache"}
+        clusters, _ = run_command(source, profiles, serve, on_message=show, variables=variables, is_gate=True)
+        return list(map(_start_of, clusters))
     start = partial(_start, os.fspath(pack.path), source)
     preload = ["torchext.inductor.backend", *source.preload]
     return run_on_gpus(
@@ -71,13 +83,13 @@ def _start(pack: str, source: ModelSource) -> Start:
 
     # Profiles of one target share kernels, so one's miss must not become the other's hit.
     os.environ[settings.CACHE_DIR] = tempfile.mkdtemp()
-    count_compilers()
-    with enable([pack], strict=False), Patches() as patches:
-        if hook.active() is None:
-            enable([pack], strict=True)  # raises the reason
-        source.run(other_backends.patch(patches, Backend(Role.VERIFY), _count_stock_graph))
-    return Start(Worker.current.profile, stats(), tuple(Worker.current.notes))
+    with commands.serve_from(pack), Patches() as patches:
+        source.run(other_backends.patch(patches, Backend(Role.VERIFY), commands.count_stock_graph))
+    worker = Worker.current
+    return Start(worker.profile, stats(), tuple(worker.notes), RunReport.alone(worker.profile, worker.peak))
 
 
-def _count_stock_graph(name: str) -> None:
-    Miss("graph", name, LEFT_TO_INDUCTOR, "it is compiled with no look-up").count()
+def _start_of(cluster: Cluster) -> Start:
+    run = RunReport.of(cluster)
+    counts = Stats.of(event for each in cluster.runs.values() for event in each.events)
+    return Start(cluster.profile, counts, (*cluster.notes, *filter(None, [run.omission])), run)

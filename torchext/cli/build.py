@@ -1,4 +1,4 @@
-"""torchext build: a model, an LLVM IR file, or the recipes in a cache or a pack."""
+"""torchext build: a command, a model, an LLVM IR file, or the recipes in a cache or a pack."""
 
 import argparse
 import os
@@ -11,11 +11,11 @@ from pathlib import Path
 from torchext import settings
 from torchext.building.kernels import compile_llvm_ir
 from torchext.building.prebuild import build
-from torchext.building.report import BuildReport
+from torchext.building.report import BuildReport, RunReport
 from torchext.building.sources import Source
 from torchext.cli.display import show_progress
 from torchext.cli.result import Result, size, table
-from torchext.cli.source_options import add_source_options, source_options
+from torchext.cli.source_options import add_source_options, command_of, source_options
 from torchext.compiler.foreign_ir import ForeignIr
 from torchext.errors import UsageError
 from torchext.inductor.fleet import fleet
@@ -28,10 +28,12 @@ _LONGEST_NAME = 60
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTION ...] (SOURCE | -- COMMAND ...)"
     add = parser.add_argument
     add(
         "source",
         metavar="SOURCE",
+        nargs="?",
         help="file.py:factory, module:factory, hf:NAME, an .ll file, a cache or a pack",
     )
     add(
@@ -66,7 +68,7 @@ def run(args: argparse.Namespace) -> Result:
         with output_path(args.output) as path:
             compile_llvm_ir(os.path.expanduser(args.source), archs=profiles, **given).save(path)
         report = replace(report, output=Path(args.output))
-    return Result(report.to_json(), _lines(report))
+    return Result(report.to_json(), lines(report))
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -77,10 +79,16 @@ def _shard(text: str) -> tuple[int, int]:
 
 
 def _source(args: argparse.Namespace) -> Source:
-    name, options = args.source, source_options(args)
+    if (command := command_of(args)) is None and args.source is None:
+        raise UsageError(
+            "the following arguments are required: SOURCE, or -- and a command", hint="torchext build --help"
+        )
+    name, options = args.source or "", source_options(args)
     is_ir = name.lower().endswith((".ll", ".llir", ".bc"))
     if not is_ir and (args.lds, args.wave_size) != (None, None):
         raise UsageError("--lds and --wave-size are for .ll sources")
+    if command:
+        return command
     path = Path(os.path.expanduser(name))
     is_store = "://" in name or (path.exists() and path.suffix != ".py")
     if not (is_ir or is_store):
@@ -94,7 +102,15 @@ def _source(args: argparse.Namespace) -> Source:
     return ForeignIr.read(path, wave_size=args.wave_size, lds=args.lds) if is_ir else open_tier(name)
 
 
-def _lines(report: BuildReport) -> list[str]:
+def describe_run(run: RunReport) -> str:
+    ranks = f"traced ranks {', '.join(map(str, run.ranks))} of {run.world_size}" if run.world_size > 1 else ""
+    ending = run.ending + (f", at step {run.steps}" if run.steps else "")
+    return "; ".join(
+        filter(None, [f"peak memory {size(run.peak_memory)} of {size(run.memory)}", ranks, ending])
+    )
+
+
+def lines(report: BuildReport) -> list[str]:
     rows = []
     for name, group in groupby(report.kernels, key=lambda kernel: kernel.name):
         configs = list(group)
@@ -115,6 +131,8 @@ def _lines(report: BuildReport) -> list[str]:
         f"code generator:  {generators or report.codegen}",
         f"slices:          {report.built} built and {report.cached} found, in {report.seconds:.1f} s",
         *([f"graphs:          {report.graphs}"] if report.graphs else []),
+        *(f"{run.profile + ':':16} {describe_run(run)}" for run in report.runs),
+        *([f"log:             {report.log}"] if report.log else []),
         f"cache:           {report.cache}",
         f"output:          {written or 'none; -o FILE writes a pack'}",
         *(f"note: {note}" for note in report.notes[:_NOTES_SHOWN]),

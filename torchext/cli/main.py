@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import os
+import shutil
 import signal
 import sys
 import threading
@@ -18,7 +20,7 @@ from torchext.processes import fill_standard_streams, stop_children
 
 # Each is a module beside this one with `add_arguments(parser)` and `run(args) -> Result`.
 COMMANDS = {
-    "build": "compile a model, an LLVM IR file or recorded kernels for a fleet",
+    "build": "compile a command, a model, an LLVM IR file or recorded kernels for a fleet",
     "verify": "check that a pack is intact and that a node would compile nothing",
     "inspect": "show what a pack, a cache or a fat kernel holds",
     "doctor": "report on the toolchain, the GPUs and the settings",
@@ -27,6 +29,7 @@ COMMANDS = {
     "run": "run a command, vLLM, SGLang, Primus or a Neuron job on top of packs",
     "wheel": "find or install a prebuilt wheel that fits this torch",
 }
+_TAKE_A_COMMAND = ("build", "verify")
 
 
 class Parser(argparse.ArgumentParser):
@@ -102,11 +105,24 @@ def _run(arguments: list[str], as_json: bool) -> Result:
     if chosen is not None and chosen not in COMMANDS:
         guess = nearest(chosen, COMMANDS)
         raise UsageError(f"unknown command {chosen!r}", hint=f"torchext {guess or '--help'}")
+    words = None
+    if chosen in _TAKE_A_COMMAND and "--" in arguments:
+        at = arguments.index("--")
+        if _is_command(arguments[at + 1 :]):
+            arguments, words = arguments[:at], arguments[at + 1 :]
     args = build_parser(chosen).parse_args(arguments)
+    args.words = words
     args.json = as_json
     with redirect_stdout(sys.stderr) if as_json else nullcontext():
         result: Result = import_module(f"torchext.cli.{chosen}").run(args)
     return result
+
+
+def _is_command(words: list[str]) -> bool:
+    """After -- there may also be a PACK and a SOURCE, whose names could start with a dash."""
+    if not words or (shutil.which(words[0]) and not words[0].lower().endswith((".pack", ".ll"))):
+        return True
+    return len(words) > 2 or not (os.path.exists(words[0]) or ":" in words[0])
 
 
 def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from torchext.cli.result import Result, table
-from torchext.cli.source_options import add_source_options, source_options
+from torchext.cli.source_options import add_source_options, command_of, source_options
 from torchext.errors import UsageError
 from torchext.job.misses import cure, grouped
 from torchext.targets import Profile, Software, parse_archs, profile_of_identity
@@ -18,6 +18,7 @@ _MISSES_SHOWN = 8  # for each profile; --json has them all
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s PACK [OPTION ...] [SOURCE | -- COMMAND ...]"
     parser.add_argument("pack", metavar="PACK", help="a path or a URL")
     parser.add_argument(
         "source",
@@ -39,10 +40,10 @@ def run(args: argparse.Namespace) -> Result:
     from torchext.targets.installed import local_software
     from torchext.workloads import SourceOptions, parse_source
 
-    options = source_options(args)
-    if args.source is None and options != SourceOptions():
+    options, command = source_options(args), command_of(args)
+    if args.source is None and command is None and options != SourceOptions():
         raise UsageError("the flags that describe a model need a SOURCE", hint="torchext verify PACK SOURCE")
-    source = None if args.source is None else parse_source(args.source, options)
+    source = command if args.source is None else parse_source(args.source, options)
     profiles = parse_archs(args.arch) if args.arch else ()
     pack = open_pack(args.pack)
     with show_progress() as progress:
@@ -104,7 +105,12 @@ def _counts(starts: list["Start"]) -> list[str]:
 
 
 def _remarks(start: "Start") -> Iterator[str]:
+    from torchext.cli.build import describe_run
+
     misses, name = grouped(start.stats.details), start.profile.name
+    yield f"{name}: {describe_run(start.run)}"
+    if not start.run.fits:
+        yield f"{name}: warning: {start.run.shortage}"
     yield from (f"{name}: missed {miss}" for miss in misses[:_MISSES_SHOWN])
     if len(misses) > _MISSES_SHOWN:
         yield f"{name}: and {len(misses) - _MISSES_SHOWN} more misses"

@@ -21,48 +21,54 @@ class Hit(NamedTuple):
 def find(
     store: Store,
     key: GraphKey,
+    ranked: Callable[[], GraphKey],
     released: Callable[[], GraphKey | None],
     place: Place,
     holds: Callable[[str], bool],
 ) -> Hit | Miss:
     """The first entry that serves `place` and whose guards `holds`, or why there is none.
 
-    `released` gives the key that the first packs have for this graph.
+    `ranked` and `released` give the keys that earlier packs have for this graph, the first ones last.
     """
 
     def forms() -> Iterator[GraphKey]:
         yield key
-        if any(store.keys(place.kind, key.family)) and (earlier := released()):
-            yield from released_keys.spellings(earlier, place.profiles)
+        if any(store.keys(place.kind, key.family)):
+            yield from [ranked()] if ranked() is not key else []
+            if earlier := released():
+                yield from released_keys.spellings(earlier, place.profiles)
 
     miss = None
     for form in forms():
         for name in store.keys(place.kind, form.prefix):
             for data in store.find(place.kind, name):
-                result = _open(name, data, key, form, place.device, holds)
+                result = _open(name, data, key, form, place, holds)
                 if not isinstance(result, Miss):
                     return result
                 miss = miss or result
             if miss is None and store.was_damaged(place.kind, name):
                 miss = graph_miss(misses.DAMAGED, f"{place.kind}/{name} fails its checksum")
+    if miss is None and (why := store.get(place.hints, key.digest)):
+        return graph_miss(misses.UNSTORABLE, why.decode(errors="replace"))
     return miss or explain(key, released, store, place.kind)
 
 
 def _open(
-    name: str, data: bytes, key: GraphKey, form: GraphKey, index: int | None, holds: Callable[[str], bool]
+    name: str, data: bytes, key: GraphKey, form: GraphKey, place: Place, holds: Callable[[str], bool]
 ) -> Hit | Miss:
     entry = Entry.from_bytes(data)
     if entry is None or entry.key.digest != form.digest:
         return graph_miss(misses.DAMAGED, "its entry is in a format that this torchext does not read")
-    if form is not key and released_keys.is_unsafe(entry.body):
+    if not entry.key.stage and released_keys.is_unsafe(entry.body):
         return graph_miss(misses.NEVER_SEEN, released_keys.TOO_OLD)
-    for what, here, stored in entry.unmet_conditions(index):
-        reason = misses.OTHER_DEVICE if what == "device" else misses.OTHER_CPU
+    for what, here, stored in entry.unmet_conditions(place):
+        reason = misses.OTHER_RANK if "rank" in what or "group" in what else misses.OTHER_CPU
+        reason = misses.OTHER_DEVICE if what == "device" else reason
         return graph_miss(reason, f"its code is written for {what} {stored}, not {here}")
     try:
         if entry.guards and not holds(entry.guards):
             return graph_miss(misses.OUTSIDE_GUARDS, f"the stored graph needs {in_words(entry.guards, key)}")
-        result, assumptions = entry.load(index)
+        result, assumptions = entry.load(place)
     except Exception as error:
         if is_fault_of_gpu(error):
             raise

@@ -1,4 +1,4 @@
-"""A stored graph (docs/backend.md): one line of JSON, then a pickle that no device index is written in.
+"""A stored graph (docs/backend.md): one line of JSON, then a pickle without device index or group names.
 
 The line says whom the entry serves and is safe to read. The pickle is code.
 """
@@ -9,15 +9,17 @@ import json
 import pickle
 import platform
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from torchext.graphs import groups
 from torchext.graphs.device_index import is_portable, with_index, without_index
-from torchext.graphs.key import GraphKey, hash_of
+from torchext.graphs.key import GraphKey, Place, hash_of
 from torchext.graphs.layouts import Assumption
+from torchext.graphs.structure import is_the_gpu
 from torchext.needs import private
 
 _FORMAT = 1
@@ -40,6 +42,14 @@ _HOST: dict[str, tuple[str, Callable[[], object]]] = {
     "vector instructions": ("at::vec::", _vector_isa),
     "CPU threads": ("#pragma omp parallel", torch.get_num_threads),
 }
+_GROUPS = "the process groups"
+
+
+def _here(condition: str, place: Place) -> str:
+    if groups.RANK.fullmatch(condition):
+        return groups.rank_here(condition, place.groups)
+    places = {"device": place.device, _GROUPS: ", ".join(place.groups)}
+    return str(places[condition] if condition in places else _HOST[condition][1]())
 
 
 @dataclass(frozen=True)
@@ -55,42 +65,46 @@ class Entry:
         key: GraphKey,
         result: Any,
         assumptions: Sequence[Assumption],
-        index: int | None,
+        place: Place,
         quoted: Sequence[str],
+        ranks: Iterable[str],
         for_any_threads: bool,
     ) -> "Entry":
         """`result` is AOTAutograd's bundled cache entry, or for a lowered graph Inductor's output.
 
-        `index` is the device of a graph that has one, and `quoted` the user's text in its code.
+        `quoted` is the user's text in its code, and `ranks` are those that the compiler asked for.
         """
         result = _for_storage(result)
         code = "\n".join(graph.source_code for graph in _graphs(result))
         if private("_inductor.runtime.cache_dir_utils").cache_dir() in code:
             raise Unstorable("its code names files in Inductor's cache directory, as cpp_wrapper's does")
-        conditions = {name: str(read()) for name, (sign, read) in _HOST.items() if sign in code}
+        needed = {*ranks, *(name for name, (sign, _) in _HOST.items() if sign in code)}
         if for_any_threads and "num_threads(" not in code:
-            conditions.pop("CPU threads", None)
-        if index is not None and not is_portable(code, index, quoted):
-            conditions["device"] = str(index)
+            needed.discard("CPU threads")
+        if place.device is not None and not is_portable(code, place.device, quoted):
+            needed.add("device")
+        if not groups.is_portable(code, place.groups):
+            needed.add(_GROUPS)
+        conditions = {name: _here(name, place) for name in sorted(needed)}
         stream = io.BytesIO()
         try:
             with private("utils._python_dispatch")._disable_current_modes():
-                _Pickler(stream, index).dump((result, list(assumptions)))
+                _Pickler(stream, place).dump((result, list(assumptions)))
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
             raise Unstorable(f"it cannot be pickled: {error}") from error
         return cls(key, result.guards_expr or None, conditions, stream.getvalue())
 
-    def unmet_conditions(self, index: int | None) -> Iterator[tuple[str, str, str]]:
+    def unmet_conditions(self, place: Place) -> Iterator[tuple[str, str, str]]:
         """(what, here, stored) for each condition that this process does not meet."""
         for name, stored in self.conditions.items():
-            here = str(index if name == "device" else _HOST[name][1]())
-            if here != stored:
+            if (here := _here(name, place)) != stored:
                 yield name, here, stored
 
-    def load(self, index: int | None) -> tuple[Any, list[Assumption]]:
-        """The result for device `index`, and what it assumes."""
+    def load(self, place: Place) -> tuple[Any, list[Assumption]]:
+        """The result for that device and those groups, and what it assumes."""
+        index = place.device
         with private("utils._python_dispatch")._disable_current_modes():
-            result, assumptions = _Unpickler(io.BytesIO(self.body), index).load()
+            result, assumptions = _Unpickler(io.BytesIO(self.body), place).load()
         for graph in _graphs(result):
             # The wrapper's file is named after its text, and one that exists is not written again.
             graph.cache_key = private("_inductor.codecache").code_hash(graph.source_code)
@@ -116,7 +130,8 @@ class Entry:
         line, _, body = data.partition(b"\n")
         try:
             head = json.loads(line)
-            if head["format"] != _FORMAT or not head["needs"].keys() <= {"device", *_HOST}:
+            others = head["needs"].keys() - {"device", _GROUPS, *_HOST}
+            if head["format"] != _FORMAT or not all(map(groups.RANK.fullmatch, others)):
                 return None
             return cls(GraphKey.from_json(head["key"]), head["guards"], head["needs"], body)
         except (ValueError, TypeError, KeyError, AttributeError):
@@ -153,22 +168,20 @@ def _for_storage(result: Any) -> Any:
 
 
 class _Pickler(pickle.Pickler):
-    """Leaves out device `index`, and keeps the GPU's constants as CPU data."""
+    """Leaves out the device and the groups' names, and keeps the GPU's constants as CPU data."""
 
-    def __init__(self, stream: io.BytesIO, index: int | None) -> None:
+    def __init__(self, stream: io.BytesIO, place: Place) -> None:
         super().__init__(stream, protocol=5)
-        self._index = index
+        self._index, self._groups = place.device, place.groups
 
     def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
         if isinstance(value, torch.Tensor):
             return self._constant(value)
-        if self._index is None:
-            return None
-        if type(value) is str and (neutral := without_index(value, self._index)) != value:
-            return "text", neutral
-        if type(value) is torch.device and value == torch.device("cuda", self._index):
-            return ("device",)
-        return None
+        if type(value) is str:
+            neutral = value if self._index is None else without_index(value, self._index)
+            neutral = groups.without_names(neutral, self._groups)
+            return ("text", neutral) if neutral != value else None
+        return ("device",) if is_the_gpu(value, self._index) else None
 
     def _constant(self, tensor: Any) -> tuple[Any, ...] | None:
         if private("_subclasses.fake_tensor").is_fake(tensor):
@@ -182,9 +195,9 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, stream: io.BytesIO, index: int | None) -> None:
+    def __init__(self, stream: io.BytesIO, place: Place) -> None:
         super().__init__(stream)
-        self._index = index or 0
+        self._index, self._groups = place.device or 0, place.groups
 
     def find_class(self, module: str, name: str) -> Any:
         moved = module == "torchext.inductor.graphs.layouts"  # as the earliest packs have it
@@ -193,7 +206,7 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, saved: tuple[Any, ...]) -> Any:
         match saved:
             case ("text", text):
-                return with_index(text, self._index)
+                return groups.with_names(with_index(text, self._index), self._groups)
             case ("device",):
                 return torch.device("cuda", self._index)
             case ("constant", data, device):

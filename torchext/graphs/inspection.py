@@ -27,7 +27,6 @@ def gpu_indices(gm: Any, example_inputs: Sequence[Any]) -> list[int]:
 
 
 def has_collectives(gm: Any) -> bool:
-    """Bucketing them writes the rank into the code."""
     return any("c10d" in str(node.target) for node in all_nodes(gm) if node.op == "call_function")
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchext.compiler.fingerprint import Opaque
-from torchext.graphs import inspection, overlooked
+from torchext.graphs import groups, inspection, overlooked
 from torchext.graphs.description import users_code
 from torchext.graphs.structure import THE_GPU, Structure, is_the_gpu
 from torchext.needs import private
@@ -38,10 +38,15 @@ class Place(NamedTuple):
 
     profiles: Sequence[Profile]
     device: int | None  # the index of its GPU, if it has just one; several stay in the key
+    groups: Sequence[str] = ()  # the names of its process groups, unless they stay in the key
 
     @property
     def kind(self) -> str:
         return f"graphs/{self.profiles[0].target}"
+
+    @property
+    def hints(self) -> str:
+        return f"hints/{self.profiles[0].target}"
 
 
 class Input(NamedTuple):
@@ -145,10 +150,12 @@ def make_key(details: Any, dumps: Callable[[Any], bytes], place: Place, names: S
         # An object, such as a device mesh, is only passed on.
         inputs = [getattr(each, "script_class_name", each) for each in inputs]
         context = stage == "backward" and private("_inductor.utils").get_donated_idxs()
-    structure = Structure(gm, dumps, place.device, transforms)
+    structure = Structure(gm, dumps, place.device, place.groups, transforms)
     # Before 2.13 torch's account says whether autocast is on, and not its dtype.
     unaided = {"autocast"} if "autocast_state" in parts or not parts.get("autocast") else set()
     parts |= overlooked.settings(gm, inputs, static)
+    if place.groups:
+        parts["the sizes of its process groups"] = groups.sizes(place.groups)
     described = {
         name: "#" + hash_of(value)[:32]
         for name, value in (structure.parts | overlooked.inductors_extensions()).items()

@@ -27,7 +27,7 @@ _patterns: dict[int, tuple[Any, list[Any]]] = {}  # torch has thousands, and eac
 
 def settings(gm: Any, inputs: Sequence[Any], static: Sequence[int]) -> dict[str, Any]:
     """`static` are the positions of the inputs whose address Inductor takes for fixed, as a parameter's."""
-    cuda, distributed = torch.backends.cuda, torch.distributed
+    cuda = torch.backends.cuda
     found: dict[str, Any] = {name: os.environ.get(name) for name in _VARIABLES}
     found |= {
         "torch.backends.cudnn.enabled": torch.backends.cudnn.enabled,
@@ -37,8 +37,6 @@ def settings(gm: Any, inputs: Sequence[Any], static: Sequence[int]) -> dict[str,
         # A graph that writes to an input is compiled for the other inputs that see the write.
         "inputs that overlap": inspection.overlapping(inputs),
     }
-    if distributed.is_available() and distributed.is_initialized() and inspection.has_collectives(gm):
-        found["rank"] = f"{distributed.get_rank()} of {distributed.get_world_size()}"
     return found | {name: value for name, value in _unusual(gm, inputs, static) if value}
 
 

@@ -1,8 +1,8 @@
-"""A graph's key as the first packs have it: from its code's text, which tells less than its structure."""
+"""A graph's key as earlier packs have it: with its rank, or from its code's text, which tells less."""
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -21,6 +21,15 @@ _SIDE_TABLE = re.compile(r"\b(kernel_idx|constant_args_idx) = \d+")
 # Code that depends on what such a key lacks: a kernel's autotuner, the number of threads, or an object.
 _UNSAFE_CODE = re.compile(rb"'reset_to_zero'|'restore_value'|_arr\[|_(opaque|torchbind)_obj\d")
 TOO_OLD = "an earlier torchext stored it under a key that misses what its code depends on; build it again"
+
+
+def with_rank(key: GraphKey, gm: Any, with_names: Callable[[], GraphKey]) -> GraphKey:
+    """As a graph with collectives was keyed while its groups' names were part of it."""
+    distributed = torch.distributed
+    if not (distributed.is_available() and distributed.is_initialized() and inspection.has_collectives(gm)):
+        return key
+    key, rank = with_names(), f"{distributed.get_rank()} of {distributed.get_world_size()}"
+    return replace(key, options={**key.options, "rank": repr(rank)})
 
 
 def released_key(key: GraphKey, details: Any, pickler: Any, index: int | None) -> GraphKey | None:

@@ -1,10 +1,10 @@
-"""A graph as what each node calls on which others, with no names of variables and no index of its GPU."""
+"""What each node calls on which others, with no names of variables or groups, and no index of its GPU."""
 
 import hashlib
 import operator
 import sys
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,9 +24,14 @@ class Structure:
     """`dumps` is torch's pickler for keys. Raises `Opaque` if the graph runs what cannot be described."""
 
     def __init__(
-        self, gm: Any, dumps: Callable[[Any], bytes], index: int | None, transforms: Collection[str]
+        self,
+        gm: Any,
+        dumps: Callable[[Any], bytes],
+        index: int | None,
+        groups: Sequence[str],
+        transforms: Collection[str],
     ) -> None:
-        self._dumps, self._index = dumps, index
+        self._dumps, self._index, self._groups = dumps, index, groups
         self._is_lowered, self._description = not transforms, Description(transforms)
         self._targets: dict[Any, str] = {}
         self._numbers: dict[Any, int] = {}
@@ -132,6 +137,8 @@ class Structure:
     def _value(self, value: Any) -> str:
         if isinstance(value, torch.fx.Node):
             return f"%{self._numbers[value]}"
+        if type(value) is str and value in self._groups:
+            return f"group {self._groups.index(value)}"
         if type(value) in (type(None), bool, int, str):
             return repr(value)
         if isinstance(value, tuple | list):

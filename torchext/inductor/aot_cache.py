@@ -45,8 +45,8 @@ class Stages:
 
 
 class AotCache:
-    def __init__(self, stages: Stages, index: int | None) -> None:
-        self._stages, self._index = stages, index
+    def __init__(self, stages: Stages, index: int | None, pads: bool) -> None:
+        self._stages, self._index, self._pads = stages, index, pads
         self._module = private("_functorch._aot_autograd.autograd_cache")
         self._functorch, self._inductor = private("_functorch.config"), private("_inductor.config")
         self._until_looked_up = Patches()  # a compile inside this one must meet torch's own cache
@@ -68,7 +68,8 @@ class AotCache:
             # Nor for torch's digest of Triton, which reads all of libtriton: the key has a quicker one.
             early.set(private("_inductor.codecache").CacheBase, "get_system", staticmethod(dict))
             patches.wrap(self._module.AOTAutogradCache, "save", self._saving)
-            patches.wrap(private("_inductor.fx_passes.pad_mm"), "_should_pad", _without_timings)
+            if not self._pads:
+                patches.wrap(private("_inductor.fx_passes.pad_mm"), "_should_pad", _without_timings)
             if torch.compiler.config.force_disable_caches or config.get("force_disable_caches"):
                 self._no_key(Unstorable("force_disable_caches is set"))
             return private("_inductor.compile_fx").compile_fx(

@@ -12,6 +12,7 @@ from torchext.inductor.compilation import Compilation
 from torchext.inductor.enabling import enable
 from torchext.inductor.fleet import fleet, is_rocm_node, other_gpus
 from torchext.inductor.role import Role
+from torchext.inductor.stock import unserved
 from torchext.inductor.stored_graph import GraphLog
 from torchext.serving import hook
 from torchext.targets import Profile
@@ -40,12 +41,14 @@ class Backend:
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
         name: str | None = None,
+        stock: Any = None,
     ) -> Any:
+        """`stock` is torch's own backend, where that is what the program asked for."""
         if Backend.replacement and self.role is Role.NODE:
-            return Backend.replacement(gm, example_inputs, mode=mode, options=options, name=name)
+            return Backend.replacement(gm, example_inputs, mode=mode, options=options, name=name, stock=stock)
         options = dict(options or {})
         archs = options.pop("archs", None)
-        inductor = _stock_inductor(mode, options, name)
+        inductor = stock or _stock_inductor(mode, options, name)
         if inductor not in self._used:
             self._used.append(inductor)
         if is_rocm_node() and hook.active() is None:
@@ -63,7 +66,9 @@ class Backend:
                 submissions.append(self.forecast(gm, example_inputs, mode, options, others))
 
         if server and needs.GRAPHS.is_available(server.strict or not self.role.value.forgives):
-            compilation = Compilation(gm, example_inputs, server, self.role, self.log, before_compile)
+            compilation = Compilation(
+                gm, example_inputs, server, self.role, self.log, before_compile, is_stock=bool(stock)
+            )
             compiled = compilation.run(inductor, name)
             if not compilation.missed:
                 return compiled
@@ -85,7 +90,7 @@ def _stock_inductor(mode: str | None, options: dict[str, Any], name: str | None)
     """The backend that `torch.compile` makes of these arguments by default."""
     if not needs.DEFAULT_BACKEND.is_available():
         return _PlainInductor({**torch._inductor.list_mode_options(mode or "default"), **options})
-    return torch._TorchCompileInductorWrapper(mode, dict(options), None, *([name] if name else []))
+    return unserved(torch._TorchCompileInductorWrapper(mode, dict(options), None, *([name] if name else [])))
 
 
 @dataclass

@@ -11,20 +11,31 @@ from torchext.graphs import inspection
 from torchext.graphs.entry import Unstorable
 from torchext.graphs.key import Place
 from torchext.graphs.misses import graph_miss
-from torchext.inductor import lowered
+from torchext.graphs.sizes import Sizes
+from torchext.inductor import ddp, lowered
 from torchext.inductor.aot_cache import AotCache, Stages
 from torchext.inductor.donation import allow_retain_graph
 from torchext.inductor.fleet import profiles_of_devices
 from torchext.inductor.role import Role
 from torchext.inductor.stored_graph import GraphLog, StoredGraph
 from torchext.job.misses import UNSTORABLE, Miss
+from torchext.needs import private
+from torchext.store.provenance import COMMAND
 
 if TYPE_CHECKING:
     from torchext.serving.server import KernelServer
 
 
+class _Widened(BaseException):
+    """No `Exception`, which Inductor would take for its own failure."""
+
+
 class Compilation:
-    """`before_compile` is called once the graph may be compiled, before anything changes it."""
+    """`before_compile` is called once the graph may be compiled, before anything changes it.
+
+    A program that did not ask for our backend `is_stock`. Unless a pack was built from a command, its kernels may
+    be all that was recorded, so a miss must compile just what stock Inductor does.
+    """
 
     def __init__(
         self,
@@ -34,22 +45,37 @@ class Compilation:
         role: Role,
         log: GraphLog,
         before_compile: Callable[[], None],
+        is_stock: bool = False,
     ) -> None:
         self._gm, self._inputs, self._before_compile = gm, inputs, before_compile
         self._strict, self._policy = server.strict, role.value
         self._name, self._names = inspection.graph_name(), inspection.input_names(gm)
         indices = inspection.gpu_indices(gm, inputs)
         self._place = Place(profiles_of_devices(indices), indices[0] if len(indices) == 1 else None)
-        self._stored = partial(StoredGraph, place=self._place, server=server, role=role, log=log)
-        self._whole = self._stored(self._name)
+        made = (each for pack in server.store.packs for each in pack.manifest.origin.contributions)
+        self._as_stock = is_stock and role is Role.NODE and not any(each.kind == COMMAND for each in made)
+        self._store, self._log = server.store, log
+
+        def excused(reason: str) -> bool:
+            return self._as_stock or (is_stock and reason == UNSTORABLE)
+
+        self._stored = partial(
+            StoredGraph, place=self._place, server=server, role=role, log=log, excused=excused
+        )
+        self._whole = self._stored(self._name, gm)
         self._stage = "look-up"  # then "lowered"; or "forward", "backward" while that compiles, and "saved"
         self.missed = False
 
     def run(self, inductor: Any, name: str | None) -> Any:
         stages = Stages(self._make_key, self._no_key, self._look_up, self._load, self._compile, self._save)
-        self._torch = AotCache(stages, self._place.device)
+        self._torch = AotCache(stages, self._place.device, pads=self._as_stock)
+        if self._log.any_size:
+            self._log.entries += self._sizes().save(self._store)
         try:
-            compiled = self._torch.run(self._gm, self._inputs, inductor.config, name)
+            with self._whole.watching_ranks(), ddp.keeping_its_flag():
+                compiled = self._torch.run(self._gm, self._inputs, inductor.config, name)
+        except _Widened:  # the one exception with which a backend can send Dynamo back
+            raise private("_dynamo.exc").TensorifyScalarRestartAnalysis from None
         except Exception as error:
             # Inductor compiles a backward when it is called, so a program that never does must run.
             if self._stage != "backward":
@@ -60,6 +86,15 @@ class Compilation:
                 self._whole.refuse(miss.detail if miss.reason == UNSTORABLE else "torch made no entry for it")
             return compiled
         return inductor(self._gm, self._inputs)
+
+    def _sizes(self) -> Sizes:
+        nodes = self._gm.graph.find_nodes(op="placeholder")
+        return Sizes([node.meta.get("example_value") for node in nodes], self._names, self._place)
+
+    def _try_other_sizes(self) -> None:
+        has_hints = not self._policy.elsewhere and any(self._store.keys(self._place.hints))
+        if has_hints and needs.ANY_SIZE.is_available() and self._sizes().widen(self._store):
+            raise _Widened
 
     def _make_key(self, details: Any, pickler: Any) -> str:
         return self._whole.make_key(details, pickler, self._names)
@@ -74,8 +109,12 @@ class Compilation:
 
     def _look_up(self, holds: Callable[[str], bool]) -> Any:
         if (result := self._whole.look_up(holds)) is None:
+            self._try_other_sizes()
             self._may_compile()
             self._start_compile_processes()
+            if self._strict and self._as_stock:  # a recording lacks the kernels of a backward that never ran
+                self._torch.restore_settings()
+                raise Unstorable("torch goes on without its cache")
         return result
 
     def _load(self, load: Callable[[], Any], result: Any) -> Any:
@@ -106,7 +145,7 @@ class Compilation:
 
     def _serve_half(self, half: lowered.Half) -> Any:
         is_backward = half.settings.get("is_backward")
-        stored = self._stored(f"the backward of {self._name}" if is_backward else self._name)
+        stored = self._stored(f"the backward of {self._name}" if is_backward else self._name, half.gm)
         try:
             stored.make_key(*half.details(self._place.device), inspection.lowered_names(half.gm, self._names))
         except Exception as error:
@@ -115,8 +154,10 @@ class Compilation:
             with suppress(Exception):  # it is counted as a miss below, or raised as the GPU's fault
                 if (graph := stored.look_up(half.holds)) is not None:
                     return stored.load(partial(half.load, graph))
+        if not is_backward:
+            self._try_other_sizes()
         self.missed = True
-        with stored.compiling(half.gm):
+        with stored.compiling(half.gm), stored.watching_ranks():
             self._start_compile_processes()
             graph = half.compile()
         if isinstance(stored.found, Miss) and stored.found.reason == UNSTORABLE:

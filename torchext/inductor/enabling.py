@@ -39,7 +39,14 @@ def enable(packs: hook.Packs | None = None, strict: bool | None = None) -> Hook:
             _patch_inductor()
             afterwards.on_undo(_patch_inductor)  # an enclosing enable() takes over, with its own strictness
 
+        def join_torch() -> None:
+            from torchext.inductor import stock
+
+            stock.patch(afterwards)
+
         hook.serve_packs(patches, packs, strict)
+        if hook.active():
+            patches.on_undo(when_imported("torch", join_torch))
         patches.on_undo(when_imported("torch._inductor.async_compile", join_inductor))
         return Hook(patches.keep())
 

@@ -1,11 +1,13 @@
-"""Patch group, for builds and the gate: the graphs that a source gives to stock Inductor."""
+"""Patch group, for builds and the gate: which graphs reach the backend, and which reach Inductor past it."""
 
 import functools
 import threading
 from collections.abc import Callable
 from typing import Any
 
+from torchext._imports import when_imported
 from torchext.graphs.inspection import graph_name
+from torchext.inductor import stock
 from torchext.needs import private
 from torchext.patching import Patches
 
@@ -30,5 +32,9 @@ def patch(
 
         return call
 
-    patches.wrap(private("_inductor.compile_fx"), "compile_fx", lambda stock: nested(stock, is_stock=True))
+    def join_inductor() -> None:
+        patches.wrap(private("_inductor.compile_fx"), "compile_fx", lambda own: nested(own, is_stock=True))
+
+    stock.patch(patches)
+    patches.on_undo(when_imported("torch._inductor.compile_fx", join_inductor))
     return nested(backend, is_stock=False)

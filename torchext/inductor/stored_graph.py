@@ -1,20 +1,21 @@
 """One graph, or one half of a lowered one, and its entry: a look-up, then a load or a compile and a save."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from torchext.errors import StrictMiss
+from torchext.graphs import groups
 from torchext.graphs.cache import Hit, find
 from torchext.graphs.entry import Entry, Unstorable
 from torchext.graphs.key import GraphKey, Place, make_key
 from torchext.graphs.layouts import LayoutCalls
 from torchext.graphs.misses import graph_miss, is_fault_of_gpu
-from torchext.graphs.released_keys import released_key
+from torchext.graphs.released_keys import released_key, with_rank
 from torchext.graphs.structure import users_text
 from torchext.inductor.role import Role
 from torchext.job.journal import note_miss, warn_once
@@ -30,13 +31,27 @@ class GraphLog:
     """What became of a backend's graphs."""
 
     guessed_timings: Callable[[], int] = lambda: 0  # how many a virtual GPU has made up so far
+    any_size: bool = False  # whether dynamic graphs are to serve a node's first input too
     entries: list[tuple[str, str]] = field(default_factory=list)  # kind and key of each one used or written
     refusals: list[str] = field(default_factory=list)  # for each graph that is not stored, why
 
 
 class StoredGraph:
-    def __init__(self, name: str, place: Place, server: "KernelServer", role: Role, log: GraphLog) -> None:
-        self._name, self._place, self._server, self._policy, self._log = name, place, server, role.value, log
+    """`excused` tells the reasons for a miss that `strict` lets pass."""
+
+    def __init__(
+        self,
+        name: str,
+        gm: Any,
+        place: Place,
+        server: "KernelServer",
+        role: Role,
+        log: GraphLog,
+        excused: Callable[[str], bool],
+    ) -> None:
+        self._name, self._server, self._policy, self._log = name, server, role.value, log
+        self._place, self._excused = place._replace(groups=groups.names_in(gm)), excused
+        self._ranks: set[str] = set()
         self._timings = log.guessed_timings()
         self._key: GraphKey | None = None
         self._released: Callable[[], GraphKey | None] = lambda: None
@@ -50,15 +65,17 @@ class StoredGraph:
 
     def make_key(self, details: Any, pickler: Any, names: Sequence[str]) -> str:
         self._key = key = make_key(details, pickler.dumps, self._place, names)
+        named = partial(make_key, details, pickler.dumps, self._place._replace(groups=()), names)
+        self._ranked = ranked = cache(lambda: with_rank(key, details.gm, named))
         if key.stage == "graph":
-            self._released = cache(lambda: released_key(key, details, pickler, self._place.device))
+            self._released = cache(lambda: released_key(ranked(), details, pickler, self._place.device))
         return key.digest
 
     def look_up(self, holds: Callable[[str], bool]) -> Any:
         """The stored result, or None."""
         assert self._key is not None
         try:
-            self.found = find(self._server.store, self._key, self._released, self._place, holds)
+            self.found = find(self._server.store, self._key, self._ranked, self._released, self._place, holds)
         except Exception as error:
             self.found = error if is_fault_of_gpu(error) else self.found
             raise
@@ -76,6 +93,10 @@ class StoredGraph:
         self._log.entries.append((self._place.kind, hit.name))
         count_hit("graph", self._name)
         return compiled
+
+    def watching_ranks(self) -> AbstractContextManager[None]:
+        """Around all that happens to the graph once it has its key."""
+        return groups.watching_ranks(self._place.groups, self._ranks)
 
     @contextmanager
     def compiling(self, gm: Any) -> Iterator[None]:
@@ -97,9 +118,15 @@ class StoredGraph:
                     "its kernels are chosen by timing, so only a node can; their candidates are stored"
                 )
             if self._policy.stores:
-                assumptions, index = self.layouts.assumptions(), self._place.device
+                assumptions = self.layouts.assumptions()
                 entry = Entry.record(
-                    self._key, result, assumptions, index, self._quoted, self._is_for_any_threads()
+                    self._key,
+                    result,
+                    assumptions,
+                    self._place,
+                    self._quoted,
+                    self._ranks,
+                    self._is_for_any_threads(),
                 )
                 self._server.store.cache.put(
                     self._place.kind, name := entry.store_key(assumptions), entry.to_bytes()
@@ -114,6 +141,11 @@ class StoredGraph:
 
     def refuse(self, why: str) -> None:
         self._log.refusals.append(f"the graph of {self._name} {UNSTORABLE}: {why}")
+        if (
+            self._key and self._policy.stores and self._policy.elsewhere
+        ):  # a node could not tell this from a miss
+            self._server.store.cache.put(self._place.hints, self._key.digest, why.encode())
+            self._log.entries.append((self._place.hints, self._key.digest))
 
     def _is_for_any_threads(self) -> bool:
         cpp = torch._inductor.config.cpp
@@ -122,7 +154,7 @@ class StoredGraph:
     def _count(self, miss: Miss) -> None:
         self._is_counted = True
         miss.count()
-        if self._server.strict:
+        if self._server.strict and not self._excused(miss.reason):
             raise StrictMiss(
                 f"the graph of {self._name} would have to be compiled for {self._place.profiles[0].name}",
                 evidence=[f"{miss.reason}: {miss.detail}"],

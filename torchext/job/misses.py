@@ -25,6 +25,7 @@ OTHER_GPU = "other GPU"
 OTHER_SOFTWARE = {"torch": "other torch", "Triton": "other Triton", "Python": "other Python"}
 OTHER_LAYOUT = "other layout"
 OTHER_DEVICE = "other device"
+OTHER_RANK = "other rank"
 OTHER_CPU = "other CPU"
 UNSTORABLE = "cannot be stored"
 LEFT_TO_INDUCTOR = "left to Inductor"  # only `verify` counts this one and the next
@@ -63,11 +64,12 @@ _CURES = {
     **dict.fromkeys(
         (OTHER_LAYOUT, OTHER_DEVICE, OTHER_CPU), "record a run on this node: torchext run -- COMMAND"
     ),
+    OTHER_RANK: "build from this job's command, and name this rank in --ranks",
     NEVER_SEEN: f"build the pack from this job's model, {_RECORD}",
     LEFT_TO_TRITON: "run without strict",
     UNSTORABLE: "remove the cause, or compile this function with Inductor's own backend, "
     "whose kernels are still served",
-    LEFT_TO_INDUCTOR: 'compile it with backend="multiarch"',
+    LEFT_TO_INDUCTOR: 'compile it with torch.compile\'s default backend, or with backend="multiarch"',
     COMPILED_ON_THE_NODE: "keep work for the CPU out of the graph, and build extensions into the image",
 }
 

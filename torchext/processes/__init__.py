@@ -1,6 +1,6 @@
 """The one way to start a child, hear from it, time it out and end it. None outlives this process."""
 
-from torchext.processes.child import Child, send
+from torchext.processes.child import Child, ask, report_to, send
 from torchext.processes.scratch import Scratch
 from torchext.processes.supervision import fill_standard_streams, process_fields, stop_children, usable_cores
 from torchext.processes.tools import first_lines, run_tool
@@ -8,9 +8,11 @@ from torchext.processes.tools import first_lines, run_tool
 __all__ = [
     "Child",
     "Scratch",
+    "ask",
     "fill_standard_streams",
     "first_lines",
     "process_fields",
+    "report_to",
     "run_tool",
     "send",
     "stop_children",

@@ -16,7 +16,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Client, Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -48,7 +48,8 @@ def answer(value, parent=multiprocessing.connection.Connection(int(sys.argv.pop(
 """
 
 _parent: Connection
-_sending = threading.Lock()
+_sending, _asking = threading.Lock(), threading.Lock()
+_home: str | None = None  # where to connect before the next message
 
 
 def last_words(output: str) -> list[str]:
@@ -192,8 +193,29 @@ class Child:
 
 def send(message: Any) -> None:
     """In a child, from any thread: hands `message` to the caller's `on_message`. It is a sign of life."""
+    global _parent, _home
     with _sending:
+        if _home:
+            _parent, _home = Client(_home), None
         _parent.send(("message", message))
+
+
+def ask(question: Any) -> Any:
+    """Sends it, and waits for the listener's answer."""
+    with _asking:
+        send(question)
+        return _parent.recv()
+
+
+def report_to(address: str) -> None:
+    """For a process that a user's command started. It sends to a socket, and so does each of its forks."""
+
+    def start_anew() -> None:
+        global _home, _sending, _asking
+        _home, _sending, _asking = address, threading.Lock(), threading.Lock()
+
+    start_anew()
+    os.register_at_fork(after_in_child=start_anew)
 
 
 def serve(descriptor: int | str) -> NoReturn:

@@ -7,38 +7,19 @@ import os
 import select
 import signal
 import subprocess
-import sys
 import termios
 import threading
 import time
 import tty
 from collections.abc import Iterator, Mapping, Sequence
-from typing import BinaryIO
+
+from torchext.processes.logs import Log
 
 _FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _POLL_SECONDS = 0.05
 _LINGER_SECONDS = 1.0  # for the output of processes that outlive the command
 _GROUP_LINGER_SECONDS = 30.0  # a script dies at once on a signal, and its workers are still shutting down
 _CHUNK = 1 << 20  # no less than a pipe holds, so one read empties it
-
-
-class Log:
-    """A file that both streams go to. A full disk ends the log, and not the job."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file: BinaryIO | None = file
-        self._lock = threading.Lock()
-
-    def write(self, data: bytes) -> None:
-        with self._lock:
-            if self._file is None:
-                return
-            try:
-                _write_all(self._file.fileno(), data)
-            except OSError as error:
-                name, self._file = self._file.name, None
-                with contextlib.suppress(OSError):
-                    print(f"warning: {name} ends here: {error.strerror}", file=sys.stderr)
 
 
 def run_in_foreground(

@@ -3,21 +3,18 @@
 import contextlib
 import os
 import shutil
-import time
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
-from torchext.errors import TorchextError, UnsupportedError, UsageError
+from torchext.errors import TorchextError, UnsupportedError
 from torchext.job import journal
 from torchext.job.stats import Stats
 from torchext.processes import Scratch
-from torchext.processes.foreground import Log, run_in_foreground
+from torchext.processes.foreground import run_in_foreground
+from torchext.processes.logs import Log, open_log, open_named_log
 from torchext.runners.model import Content, Plan
-
-_LOG_SECONDS = 14 * 24 * 3600  # how long a log that nobody named is kept after its last line
 
 
 @dataclass(frozen=True)
@@ -43,9 +40,9 @@ def run(plan: Plan, *, log: str | os.PathLike[str] | bool = True, stdout: int = 
     for message in plan.warnings:
         warnings.warn(message, stacklevel=2)
     with contextlib.ExitStack() as stack:
-        named = None if isinstance(log, bool) else stack.enter_context(_open_named_log(Path(log)))
+        named = None if isinstance(log, bool) else stack.enter_context(open_named_log(Path(log)))
         directory = _create_run(plan, stack)
-        file = _open_own_log(plan) if log is True else named
+        file = open_log(plan.log) if log is True else named
         writer = Log(stack.enter_context(file)) if file else None
         if writer:
             writer.write(_encode(f"{plan}\n\n"))
@@ -108,30 +105,3 @@ def _create(path: Path, content: Content) -> None:
 
 def _encode(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
-
-
-def _open_named_log(path: Path) -> BinaryIO:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return path.absolute().open("ab", buffering=0)
-    except OSError as error:
-        raise UsageError(f"the log {path} cannot be written", evidence=[str(error)]) from None
-
-
-def _open_own_log(plan: Plan) -> BinaryIO | None:
-    if plan.log:
-        return _open_named_log(plan.log)
-    from platformdirs import user_log_path
-
-    directory = user_log_path("torchext")
-    name = f"run-{time.strftime('%Y%m%d-%H%M%S')}-{os.uname().nodename}-{os.getpid()}.log"
-    try:
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for old in directory.glob("run-*.log"):
-            with contextlib.suppress(OSError):
-                if time.time() - old.stat().st_mtime > _LOG_SECONDS:
-                    old.unlink()
-        return (directory / name).open("ab", buffering=0)
-    except OSError as error:
-        warnings.warn(f"this run has no log, unless --log names one: {error}", stacklevel=3)
-        return None

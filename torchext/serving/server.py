@@ -66,7 +66,7 @@ class KernelServer:
         """The stages of a node's look-up of a kernel."""
         started = time.perf_counter()
         request = KernelRequest(src, target, options)
-        key, stored = self._look_up(request)
+        key, stored = self.look_up(request)
         self._count(request, stored)
         bundle = stored or self._build(request)
         if bundle is None or (built := bundle.select(target)) is None:
@@ -89,7 +89,7 @@ class KernelServer:
         else:
             stats.count_hit("kernel", name)
 
-    def _look_up(self, request: KernelRequest) -> tuple[str, Bundle | None]:
+    def look_up(self, request: KernelRequest) -> tuple[str, Bundle | None]:
         wanted, target = request.identity, request.target
         for key in chain([wanted.key], equivalent_keys(request, self.store)):
             if bundle := self._answer(key, target):

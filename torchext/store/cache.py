@@ -49,6 +49,14 @@ class Cache:
     def __repr__(self) -> str:
         return f"Cache({str(self.path)!r}, read_only={self.read_only})"
 
+    def writable_paths(self) -> list[Path]:
+        """Where another process must be allowed to write, to add to this cache."""
+        for directory in (self.main, self._overflow):
+            with contextlib.suppress(OSError):
+                if os.access(directory.make(directory.root), os.W_OK):
+                    return [directory.root]
+        return []
+
     def get(self, kind: str, key: str) -> bytes | None:
         return next(self.find(kind, key), None)
 

@@ -143,7 +143,9 @@ class Directory:
         """Every kind that has a directory, empty or not."""
         names = files.names_in(self.root)
         nested = [
-            f"{name}/{target}" for name in ("graphs", "tuning") for target in files.names_in(self.root / name)
+            f"{name}/{target}"
+            for name in ("graphs", "hints", "tuning")
+            for target in files.names_in(self.root / name)
         ]
         return sorted(filter(entry.is_kind, names + nested))
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from torchext.targets import without_registers
 
-MODEL, LLVM_IR, RECORDING, PACK = "model", "LLVM IR", "recording", "pack"
+MODEL, COMMAND, LLVM_IR, RECORDING, PACK = "model", "command", "LLVM IR", "recording", "pack"
 _DIGITS = 16  # of a key's end; its start is shared by its namesakes
 Shards = tuple[tuple[int, int], ...]
 
@@ -33,6 +33,8 @@ class Contribution:
 
     @property
     def label(self) -> str:
+        if self.kind == COMMAND:  # its source is its words, quoted as for a shell
+            return f"{shlex.join([*self.flags, '--'])} {self.source}"
         return shlex.join([self.source, *self.flags]) if self.source else f"a {self.kind}"
 
     def shortened(self) -> Contribution:
@@ -102,7 +104,8 @@ def gaps(made: Sequence[Contribution], profile: str, name: str, pack: str) -> It
         if unstored := min(each.unstored for each in own if each.label == label):
             yield not _was_run(own), f"{label} has {unstored} graph(s) that could not be stored for {name}"
     for label, model in {each.label: each for each in made if _is_lacking(made, each, profile)}.items():
-        cure = f"`torchext build {label} --arch {name} -o {shlex.quote(pack)}` adds them"
+        words = [label, f"--arch {name} -o {shlex.quote(pack)}"]
+        cure = f"`torchext build {' '.join(words[:: -1 if model.kind == COMMAND else 1])}` adds them"
         yield _would_compile(made, model, profile), f"{name} lacks the graphs of {label}; {cure}"
 
 
@@ -112,7 +115,7 @@ def _was_run(own: Iterable[Contribution]) -> bool:
 
 def _is_lacking(made: Sequence[Contribution], model: Contribution, profile: str) -> bool:
     return (
-        model.kind == MODEL
+        model.kind in (MODEL, COMMAND)
         and bool(model.graphs or model.unstored)
         and model.label not in _labels(made, profile)
     )
@@ -126,4 +129,4 @@ def _would_compile(made: Sequence[Contribution], model: Contribution, profile: s
 
 
 def _labels(made: Sequence[Contribution], profile: str) -> set[str]:
-    return {each.label for each in made if each.kind == MODEL and each.profile == profile}
+    return {each.label for each in made if each.kind in (MODEL, COMMAND) and each.profile == profile}

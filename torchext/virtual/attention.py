@@ -9,7 +9,6 @@ import os
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.nn.attention import SDPBackend
 
 from torchext.patching import Patches, expect, require
@@ -17,6 +16,7 @@ from torchext.targets import Profile
 from torchext.targets.installed import is_rocm_torch
 from torchext.virtual import native
 from torchext.virtual.properties import current_profile
+from torchext.virtual.stand_ins import untraced
 
 _MAX_HEAD = 512
 _EXPERIMENTAL = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
@@ -32,6 +32,8 @@ def _has_aotriton(target: str) -> bool:
 
 
 def _all(*conditions: Any) -> bool:
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
     return all(guard_or_false(condition) for condition in conditions)
 
 
@@ -104,7 +106,7 @@ def install(patches: Patches) -> None:
 
     stub = native.torch_symbol("libtorch_cpu.so", "_ZN2at6native22_fused_sdp_choice_stubE")
     # A DispatchStub starts with its CPU function, and the cuda one follows.
-    native.set_pointer(patches, stub + native.POINTER_SIZE, _Choice(torch.compiler.disable(answer)))
+    native.set_pointer(patches, stub + native.POINTER_SIZE, _Choice(untraced(answer)))
 
 
 def check(profile: Profile) -> None:

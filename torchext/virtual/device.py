@@ -4,7 +4,6 @@ The answers sit beneath torch.cuda's public functions, which stay torch's own. D
 identity and folds them to constants, as it does on a node.
 """
 
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,7 +12,8 @@ from torchext.patching import Patches, expect
 from torchext.targets import TARGETS, Profile
 from torchext.targets.installed import is_rocm_torch
 from torchext.virtual.properties import DEVICE_COUNT, DeviceProperties, current_properties
-from torchext.virtual.stand_ins import Event, Generator, Stream, nothing
+from torchext.virtual.stand_ins import Capture, Event, Generator, Graph, Stream, nothing
+from torchext.virtual.worker import Worker
 
 _ROCM_VERSION = "7.2.0"  # assumed where torch is not a ROCm build
 
@@ -36,7 +36,7 @@ def _stream(index: int) -> tuple[int, int, int]:
 
 
 _RUNTIME = {
-    "_cuda_getDeviceCount": lambda: DEVICE_COUNT,
+    "_cuda_getDeviceCount": lambda: Worker.current.gpus,
     "_cuda_getDevice": lambda: torch.accelerator.current_device_index(),
     "_cuda_setDevice": _exchange_device,
     "_cuda_exchangeDevice": _exchange_device,
@@ -47,18 +47,16 @@ _RUNTIME = {
     "_cuda_getCurrentRawStream": lambda index: 0,
     "_cuda_isCurrentStreamCapturing": lambda: False,
     "_cuda_cudaCachingAllocator_is_enabled": lambda: True,
-    "_cuda_memoryStats": lambda index: {},
     "_cuda_setStream": nothing,
     "_cuda_synchronize": nothing,
     "_cuda_emptyCache": nothing,
-    "_cuda_resetPeakMemoryStats": nothing,
     "_accelerator_synchronizeDevice": nothing,
     "_accelerator_getDefaultGenerator": lambda index: torch.cuda.default_generators[index],
     "_accelerator_emptyCache": nothing,
 }
 
 
-def _define(patches: Patches, owner: Any, name: str, value: Any) -> None:
+def define(patches: Patches, owner: Any, name: str, value: Any) -> None:
     """Set a name that the CPU wheel, or a build that has not met a GPU, does not have."""
     if not hasattr(owner, name):
         setattr(owner, name, None)
@@ -70,24 +68,23 @@ def install(patches: Patches) -> None:
     if not is_rocm_torch():
         patches.set(torch.version, "hip", _ROCM_VERSION)
         patches.set(torch.version, "cuda", None)
-        _define(patches, torch.version, "rocm", _ROCM_VERSION)
+        define(patches, torch.version, "rocm", _ROCM_VERSION)
     for name, answer in _RUNTIME.items():
-        _define(patches, torch._C, name, answer)
-    _define(patches, torch.cuda, "_get_device_properties", lambda _: current_properties())
+        define(patches, torch._C, name, answer)
+    define(patches, torch.cuda, "_get_device_properties", lambda _: current_properties())
     # Dynamo takes this type for a constant.
     patches.set(torch.cuda, "_CudaDeviceProperties", DeviceProperties)
     patches.set(torch.cuda, "_initialized", True)
     patches.set(torch.cuda, "_is_in_bad_fork", lambda: False)
-    patches.set(torch.cuda, "_cached_device_count", DEVICE_COUNT)
+    patches.set(torch.cuda, "_cached_device_count", Worker.current.gpus)
     patches.set(torch.cuda, "_exchange_device", _exchange_device)
     patches.set(torch.cuda, "_maybe_exchange_device", _maybe_exchange_device)
     patches.set(torch.cuda, "Stream", Stream)
     patches.set(torch.cuda, "Event", Event)
-    patches.set(
-        torch.cuda,
-        "_cudart",
-        SimpleNamespace(cudaMemGetInfo=lambda _: (current_properties().total_memory,) * 2),
-    )
+    for module in (torch.cuda, torch.cuda.graphs):
+        patches.set(module, "CUDAGraph", Graph)
+        patches.set(module, "graph", Capture)
+        patches.set(module, "graph_pool_handle", Graph().pool)
     patches.set(torch.cuda, "default_generators", tuple(map(Generator.on, range(DEVICE_COUNT))))
     patches.set(torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", lambda: False)
 

@@ -1,7 +1,8 @@
 """Runs one operator on the virtual GPU.
 
 Its meta kernel gives the results' shapes. Where the inputs are small and known, its CPU kernel gives
-their values. Values are never invented for the compiler, which would build them into a graph.
+their values. Integers and truth values steer a program, so where those are not known they are guessed, in
+ways that agree with each other. Values are never invented for the compiler, which would build them into a graph.
 """
 
 import collections
@@ -15,20 +16,20 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchext.errors import BuildError
-from torchext.virtual import memory
+from torchext.virtual import host_weights, memory
 from torchext.virtual.failures import user_frame
 from torchext.virtual.worker import Worker
 
 aten = torch.ops.aten
 
-_KNOWN_BYTES = 1 << 20
 _GUESSES_IN_ONE_PLACE = 10_000
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _ONLY_METADATA = {"set_", "as_strided_", "is_set_to", "is_pinned"}
 _OVERWRITING = {"copy_", "fill_", "zero_"}
 _UNINITIALIZED = {"empty", "empty_strided"}
+_CHOOSING = {"argmax", "argmin", "max", "min", "topk", "multinomial"}
 
-_guesses: collections.Counter[str] = collections.Counter()
+guesses: collections.Counter[str] = collections.Counter()  # by place
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,12 @@ def evaluate(name: Any, /, *args: Any, **kwargs: Any) -> Any:
         if operator.name == "resize_":
             return _resize(args[0], _meta(args[0]).resize_(*args[1:], **kwargs))
         if operator.name == "copy_" and not args[0].is_cuda:
-            return args[0].copy_(_read(operator, args[1]))
+            values = _read(operator, args[1])
+            return (
+                args[0]
+                if not memory.has_values(args[1]) and host_weights.blank(args[0])
+                else args[0].copy_(values)
+            )
         return _compute(operator, operator.with_tensors(args), kwargs)
 
 
@@ -131,24 +137,66 @@ def _compute(operator: _Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
         if made.shape != tensor.shape:  # an `out` argument
             _resize(tensor, made)
     results = tree_map_only(torch.Tensor, adopt, shapes)
-    outputs = [leaf for leaf in tree_leaves(results) if memory.is_virtual(leaf)]
+    changed = [tensor for tensor, _ in written if tensor.is_cuda]
+    outputs = [*changed, *(leaf for leaf in tree_leaves(results) if memory.is_virtual(leaf))]
 
     replaced = {id(tensor) for tensor, overwritten in written if overwritten and memory.fills_storage(tensor)}
-    unknown = collections.Counter(id(tensor) for tensor in inputs if not memory.is_known(tensor))
-    known = not unknown - collections.Counter(replaced)  # an `out` may be an operand as well
-    if known and operator.has_values and (outputs or written) and _affordable([*inputs, *outputs]):
+
+    def all_read(test: Callable[[Any], bool]) -> bool:  # an `out` may be an operand as well
+        return not collections.Counter(id(t) for t in inputs if not test(t)) - collections.Counter(replaced)
+
+    def values(tensor: Any) -> Any:
+        is_kept = memory.has_values(tensor) or any(tensor is each for each in changed)
+        return memory.values(tensor) if is_kept else torch.zeros_like(_meta(tensor), device="cpu")
+
+    is_known, is_given = all_read(memory.is_known), all_read(memory.has_values)
+    steers = not (any(t.is_floating_point() or t.is_complex() for t in outputs) or _is_compiling())
+    if (
+        operator.name in _CHOOSING
+        and not (is_given and operator.has_values)
+        and _choose(operator, args, kwargs, outputs)
+    ):
+        return results
+    if (
+        (is_given or steers)
+        and operator.has_values
+        and (outputs or written)
+        and _affordable([*inputs, *outputs])
+    ):
         try:
-            computed = call(memory.values, "cpu")
+            computed = call(values, "cpu")
         except (RuntimeError, IndexError):
             pass  # the CPU lacks this operator or type, so the values stay unknown
         else:
             for output, value in zip(tree_leaves(results), tree_leaves(computed), strict=True):
                 if memory.is_virtual(output) and output.shape == value.shape and id(value) not in originals:
                     memory.values(output).copy_(value)
+            for output in outputs:
+                memory.mark(output, guessed=not is_known)
             return results
     for tensor, _ in written:
         memory.forget(tensor)
     return results
+
+
+def _choose(operator: _Operator, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: list[Any]) -> bool:
+    """Guesses indices that go round: experts get equal loads, and a token is none of those that end a text."""
+    source, indices = args[0], outputs[-1]
+    given = (
+        dict(zip((argument.name for argument in operator.call._schema.arguments), args, strict=False))
+        | kwargs
+    )
+    is_value = operator.name in ("max", "min") and "dim" not in given
+    if is_value or _is_compiling() or not (source.dim() and source.numel() and memory.is_small(indices)):
+        return False
+    dimension = given.get("dim", None if operator.name.startswith("arg") else -1)
+    choices = source.numel() if dimension is None else source.size(dimension)
+    for output in outputs:
+        memory.forget(output)
+    turns = torch.arange(indices.numel(), device="cpu").view(indices.shape)
+    memory.values(indices).copy_((turns + choices // 2) % choices)
+    memory.mark(indices, guessed=True)
+    return True
 
 
 def _meta(tensor: Any) -> Any:
@@ -186,11 +234,11 @@ def _is_compiling() -> bool:
 
 def _affordable(tensors: list[Any]) -> bool:
     """A graph's constants must keep their values, whatever their size."""
-    return _is_compiling() or all(t.untyped_storage().nbytes() <= _KNOWN_BYTES for t in tensors)
+    return _is_compiling() or all(map(memory.is_small, tensors))
 
 
 def _read(operator: _Operator, tensor: Any) -> Any:
-    """The values of `tensor`. The model's own code gets zeros for unknown ones, so that it goes on."""
+    """The values of `tensor`. The model's own code gets guesses or zeros for unknown ones, so that it goes on."""
     if memory.is_known(tensor):
         return memory.values(tensor)
     if _is_compiling():
@@ -198,11 +246,13 @@ def _read(operator: _Operator, tensor: Any) -> Any:
             f"compiling {Worker.current.label} needs a tensor's values, which a virtual GPU does not have",
             hint="turn freezing off, or record the model on one node",
         )
-    frame = user_frame(traceback.extract_stack())
+    frame = user_frame(traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)[::-1])
     place = f"{frame.filename}:{frame.lineno}" if frame else f"the operator {operator.name}"
-    _guesses[place] += 1
-    if _guesses[place] > _GUESSES_IN_ONE_PLACE:
-        raise BuildError(f"{place} loops on a tensor's values, which a virtual GPU does not have")
+    guesses[place] += 1
+    if guesses[place] > _GUESSES_IN_ONE_PLACE:
+        Worker.current.leave_loop(place)
     Worker.current.guesses += 1
     Worker.current.note(f"{place} depends on a tensor's values; only the path for zeros is prebuilt")
+    if memory.has_values(tensor):
+        return memory.values(tensor)
     return torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)

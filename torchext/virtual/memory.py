@@ -2,25 +2,54 @@
 
 Dynamo therefore sees the Tensor and Parameter objects that it sees on a node, and a model of any size
 takes no memory. A storage may have known values, held on the host. Inductor reads those of constants.
+Or it may have guessed ones, which let a program go on and never reach the compiler.
 """
 
+import collections
 import ctypes
 import functools
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from torchext.targets.installed import is_rocm_torch
+from torchext.virtual.worker import Worker
 
-_VALUES = "_torchext_values"
+_VALUES, _GUESSED, _BLOCK = "_torchext_values", "_torchext_guessed", "_torchext_block"
 _ALIGNMENT = 512  # the caching allocator's
 _DLPACK_CUDA, _DLPACK_ROCM = 2, 10
 _CAPSULE_NAME = b"dltensor"
 
 _next_address = 1 << 60  # outside every address space, so a stray read faults instead of finding zeros
 _lock = threading.RLock()
+used = collections.Counter[int]()  # bytes, by device
+
+
+class _Block:
+    """What the caching allocator would hold for one storage."""
+
+    def __init__(self, storage: Any) -> None:
+        self.index, self.size = storage.device.index, 0
+        self.resize(storage.nbytes())
+        weakref.finalize(storage, self.resize, 0).atexit = False
+
+    def resize(self, size: int) -> None:
+        with _lock:
+            used[self.index] += _rounded(size) - _rounded(self.size)
+            is_larger, self.size = size > self.size, size
+        if is_larger:
+            Worker.current.reach(used[self.index])
+
+
+def _rounded(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def block_of(storage: Any) -> _Block | None:
+    return getattr(storage, _BLOCK, None)
 
 
 class _DLTensor(ctypes.Structure):
@@ -67,7 +96,8 @@ def allocate(size: Sequence[int], stride: Sequence[int], dtype: Any, index: int 
         descriptor.shape = (ctypes.c_int64 * len(size))(*size)
         descriptor.strides = (ctypes.c_int64 * len(size))(*stride)
         tensor = torch._C._from_dlpack(_new_capsule(ctypes.addressof(descriptor), _CAPSULE_NAME, None))
-        _next_address += (tensor.untyped_storage().nbytes() // _ALIGNMENT + 1) * _ALIGNMENT
+        _next_address += _rounded((storage := tensor.untyped_storage()).nbytes() + 1)
+    setattr(storage, _BLOCK, _Block(storage))
     return tensor
 
 
@@ -79,8 +109,25 @@ def is_virtual(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_cuda
 
 
-def is_known(tensor: Any) -> bool:
+def has_values(tensor: Any) -> bool:
     return tensor.numel() == 0 or hasattr(tensor.untyped_storage(), _VALUES)
+
+
+def is_known(tensor: Any) -> bool:
+    return tensor.numel() == 0 or (has_values(tensor) and not hasattr(tensor.untyped_storage(), _GUESSED))
+
+
+def mark(tensor: Any, *, guessed: bool) -> None:
+    """Says what its storage's values are worth."""
+    if guessed:
+        setattr(tensor.untyped_storage(), _GUESSED, True)
+    else:
+        vars(tensor.untyped_storage()).pop(_GUESSED, None)
+
+
+def is_small(tensor: Any) -> bool:
+    """Whether its values are worth computing. Integers decide shapes and loops, so more of those are."""
+    return bool(tensor.untyped_storage().nbytes() <= (1 << 20 if tensor.is_floating_point() else 16 << 20))
 
 
 def fills_storage(tensor: Any) -> bool:
@@ -90,7 +137,7 @@ def fills_storage(tensor: Any) -> bool:
 def values(tensor: Any) -> Any:
     """A CPU tensor with the same layout, through which the values are read and written.
 
-    The caller writes them all, unless they were known.
+    The caller writes them all, unless there were some.
     """
     storage = tensor.untyped_storage()
     if not hasattr(storage, _VALUES):

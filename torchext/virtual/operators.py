@@ -6,19 +6,20 @@ Inductor makes while it folds constants.
 
 import functools
 import itertools
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import triton
 
 from torchext.errors import TorchextError
 from torchext.patching import Patches, expect
 from torchext.targets import Profile
-from torchext.virtual import memory
+from torchext.virtual import host_weights, memory
 from torchext.virtual.evaluate import evaluate
 from torchext.virtual.failures import describe
+from torchext.virtual.stand_ins import untraced
 from torchext.virtual.worker import Worker
 
 # These have one kernel for all devices, which calls the device's code without the dispatcher.
@@ -31,6 +32,7 @@ _RECURRENT = [
 
 _libraries: dict[str, Any] = {}
 _replaced: set[str] = set()
+_modules = 0  # how many had been imported when operators were last looked for
 
 
 def _library(namespace: str) -> Any:
@@ -39,28 +41,31 @@ def _library(namespace: str) -> Any:
     return _libraries[namespace]
 
 
-@functools.cache
-def _untraced() -> Callable[..., Any]:
-    """Between two graphs Dynamo compiles every Python frame that it meets, and would compile this one."""
-    return torch.compiler.disable(evaluate)  # type: ignore[no-any-return]
+@untraced
+def _evaluate(name: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if len(sys.modules) != _modules:
+        replace_kernels()
+    return evaluate(name, *args, **kwargs)
 
 
-def _replace(name: str, kernel: Callable[..., Any]) -> None:
-    _replaced.add(name)
+def replace(name: str, kernel: Callable[..., Any], key: str = "CUDA") -> None:
+    _replaced.update([name] if key == "CUDA" else [])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is being overridden
-        _library(name.partition("::")[0]).m.impl(name, torch._C.DispatchKey.CUDA, kernel, False)
+        _library(name.partition("::")[0]).m.impl(name, getattr(torch._C.DispatchKey, key), kernel, False)
 
 
 def replace_kernels() -> None:
     """Cover the operators registered so far. A model's imports may register more."""
+    global _modules
+    _modules = len(sys.modules)
     for name in _python_operators() - _replaced:
-        _replace(name, _body_or_shapes(name))
+        replace(name, _body_or_shapes(name))
     # The CPU wheel has no cuda kernels to go by. There, what has a CPU kernel has a cuda one too.
     key = "CUDA" if torch.backends.cuda.is_built() else "CPU"
     native = {*_DEVICE_COMPOSITES, *torch._C._dispatch_get_registrations_for_dispatch_key(key)}
     for name in native - _replaced:
-        _replace(name, functools.partial(_untraced(), name))
+        replace(name, functools.partial(_evaluate, name))
 
 
 def _python_operators() -> set[str]:
@@ -77,6 +82,8 @@ def _body_or_shapes(name: str) -> Callable[..., Any]:
     keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
+        import triton
+
         try:
             return body.call_boxed(keys, *args, **kwargs)
         except (TorchextError, triton.TritonError):
@@ -87,7 +94,7 @@ def _body_or_shapes(name: str) -> Callable[..., Any]:
             )
             return evaluate(name, *args, **kwargs)
 
-    return torch.compiler.disable(kernel)  # type: ignore[no-any-return]
+    return untraced(kernel)
 
 
 def _on_device(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -104,12 +111,13 @@ def _on_device(original: Callable[..., Any]) -> Callable[..., Any]:
 def install(patches: Patches) -> None:
     patches.on_undo(_remove_kernels)
     replace_kernels()
+    host_weights.install(patches)
     for name, key in itertools.product(_RECURRENT, ("CUDA", "AutogradCUDA")):
         decompose = torch._library.utils.lookup_op(f"aten::{name}").decompose
-        _library("aten").impl(name, torch.compiler.disable(decompose), key)
-    _library("_").fallback(_untraced(), "CUDA")
+        _library("aten").impl(name, untraced(decompose), key)
+    _library("_").fallback(_evaluate, "CUDA")
     patches.set(torch.UntypedStorage, "__new__", staticmethod(_on_device(torch.UntypedStorage.__new__)))
-    patches.set(torch._C._dynamo.guards, "_empty_strided_cuda", memory.allocate)
+    patches.set(torch._C._dynamo.guards, "_empty_strided_cuda", untraced(memory.allocate))
 
 
 def _remove_kernels() -> None:

@@ -23,6 +23,14 @@ _NOMINAL = {
     "gfx1250": (432, 192, 2700, 1600, 24576),
 }
 
+_MEMORY = {
+    "mi325x": 256,
+    "mi300a": 128,
+    "mi300x-dpx": 96,
+    "mi300x-qpx": 48,
+    "mi300x-cpx": 24,
+}  # of the others
+
 _was_read = False
 
 
@@ -65,7 +73,7 @@ class DeviceProperties:
             max_threads_per_block=profile.threads_per_block,
             shared_memory_per_block=profile.lds,
             shared_memory_per_multiprocessor=profile.lds,
-            total_memory=memory << 30,
+            total_memory=_MEMORY.get(profile.name, memory) << 30,
             L2_cache_size=l2 << 20,
             clock_rate=clock * 1000,
             memory_clock_rate=memory_clock * 1000,

@@ -11,14 +11,14 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
-from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-
 from torchext import needs
+from torchext._imports import when_imported
 from torchext.compiler.codegen import Codegen
 from torchext.compiler.frontend import recipe_of
 from torchext.compiler.recipe import KernelConfigs, Recipe
 from torchext.compiler.request import KernelRequest
 from torchext.job.stats import stats
+from torchext.needs import private
 from torchext.patching import Patches, probing
 from torchext.processes import send
 from torchext.serving import hook
@@ -26,16 +26,20 @@ from torchext.serving.server import KernelServer
 from torchext.store import Store
 from torchext.store.entry import RECIPES
 
+_HEURISTICS = "_inductor.runtime.triton_heuristics"
 _MOST_REGISTERS = 512  # that a wave of any target can have
 
 
 @contextmanager
 def recording(store: Store, codegen: Codegen) -> Iterator[None]:
-    needs.VIRTUAL_GPU.check()
+    def join_inductor() -> None:
+        needs.VIRTUAL_GPU.check()
+        patches.wrap(private(_HEURISTICS).CachingAutotuner, "precompile", recorder.deferring)
+
     recorder = _Recorder(store, codegen=codegen)
     with Patches() as patches:
         hook.serve(patches, recorder)
-        patches.wrap(CachingAutotuner, "precompile", recorder.deferring)
+        patches.on_undo(when_imported(f"torch.{_HEURISTICS}", join_inductor))
         yield
 
 
@@ -121,7 +125,7 @@ def _with_halved_blocks(kernel: Any) -> list[Any]:
     How many a node asks for depends on the registers that its ROCm reports, and on how many of its graphs
     share the kernel, since each halves the blocks again. So all are built.
     """
-    return _configs_asked_for(kernel, CachingAutotuner._dynamic_scale_rblock)
+    return _configs_asked_for(kernel, private(_HEURISTICS).CachingAutotuner._dynamic_scale_rblock)
 
 
 def _without_pipelining(kernel: Any) -> list[Any]:

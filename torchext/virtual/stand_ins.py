@@ -1,5 +1,7 @@
-"""Streams, events and generators of the virtual GPU. torch's own would ask the runtime, or do not exist."""
+"""Streams, events, generators and graphs of the virtual GPU. torch's own would ask the runtime, or do not exist."""
 
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +11,27 @@ GUESSED_TIME = 1.0  # milliseconds, for everything that is timed
 
 def nothing(*args: Any, **kwargs: Any) -> None:
     return None
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Between two graphs Dynamo compiles every Python frame that it meets, and would compile ours.
+
+    `torch.compiler.disable` would import Dynamo, which reads variables that a program may be about to set.
+    """
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return leave_untraced(call)
+
+
+def leave_untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo still follows a call of it from a frame that it is tracing."""
+    frames = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(
+        function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2)
+    )
+    return function
 
 
 class Event(torch.Event):  # type: ignore[misc]
@@ -38,7 +61,25 @@ class Stream(torch.Stream):  # type: ignore[misc]
     def record_event(self, event: Event | None = None) -> Event:
         return event or Event()
 
+    def query(self) -> bool:
+        return True
+
     synchronize = wait_stream = wait_event = nothing
+
+
+class Graph:
+    """What is captured runs once, and a replay does nothing."""
+
+    __init__ = capture_begin = capture_end = instantiate = replay = reset = nothing
+    register_generator_state = enable_debug_mode = nothing
+
+    def pool(self) -> tuple[int, int]:
+        return 0, 1
+
+
+class Capture(contextlib.nullcontext[None]):
+    __init__ = nothing
+    enter_result = default_capture_stream = None
 
 
 class Generator(torch.Generator):  # type: ignore[misc]
@@ -57,6 +98,12 @@ class Generator(torch.Generator):  # type: ignore[misc]
 
     def get_offset(self) -> int:
         return 0
+
+    def get_state(self) -> Any:
+        return torch.zeros(16, dtype=torch.uint8, device="cpu")  # Philox's seed and offset
+
+    def set_state(self, state: Any) -> "Generator":
+        return self
 
     graphsafe_get_state = clone_state
     graphsafe_set_state = set_offset = nothing

@@ -7,6 +7,7 @@ import pickle
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torchext.errors import BuildError, Explained, UnsupportedError
@@ -19,7 +20,7 @@ from torchext.virtual.worker import Worker
 
 # Each has install(patches) and check(profile). The first two come before Dynamo and Inductor are
 # imported, since those read torch.version.hip and bind torch.cuda's functions when they load.
-_GROUPS = ("device", "hooks", "operators", "attention", "driver", "launches")
+GROUPS = ("device", "hooks", "operators", "allocator", "attention", "driver", "launches")
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000  # a compiler keeps most of what it makes
 
 
@@ -28,7 +29,7 @@ def prepare(first: Worker, names: str, preload: Sequence[str]) -> bool:
     gc.disable()  # importing torch makes millions of objects and almost no garbage
     with _becoming(first, names), Patches() as patches:
         triton_root()  # says what to install if there is none
-        for group in _groups():
+        for group in groups():
             group.install(patches)
         patches.keep()
         _warm_up(preload)
@@ -41,8 +42,7 @@ def prepare(first: Worker, names: str, preload: Sequence[str]) -> bool:
 def work(worker: Worker, function: bytes) -> Any:
     """In a fork. The function's imports run only once this is the right GPU."""
     with _becoming(worker, worker.profile.name):
-        for group in _groups():
-            group.check(worker.profile)
+        check(worker)
     try:
         return pickle.loads(function)()
     except BaseException as error:
@@ -50,8 +50,29 @@ def work(worker: Worker, function: bytes) -> Any:
         raise explained_cause(error) or BuildError(message, evidence=describe(error)) from None
 
 
-def _groups() -> Iterator[Any]:
-    return (importlib.import_module(f"{__package__}.{name}") for name in _GROUPS)
+def groups(names: Sequence[str] = GROUPS) -> Iterator[Any]:
+    return (importlib.import_module(f"{__package__}.{name}") for name in names)
+
+
+def check(worker: Worker) -> None:
+    """Under torch's defaults, which a program may have changed by now. Its tensors count for no peak."""
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    Worker.current = Worker(worker.profile, worker.label, gpus=worker.gpus)
+    with (
+        torch.utils._python_dispatch._disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        torch.inference_mode(False),
+        torch.autocast("cuda", enabled=False),
+        sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]),
+        Patches() as patches,
+    ):
+        patches.on_undo(partial(torch._C._set_cudnn_enabled, torch.backends.cudnn.enabled))
+        torch._C._set_cudnn_enabled(True)
+        for group in groups():
+            group.check(worker.profile)
+    Worker.current = worker
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from torchext.errors import BuildError
 from torchext.targets import Profile
 
 
@@ -12,10 +13,18 @@ class Worker:
     label: str  # names the model in errors
     notes: list[str] = field(default_factory=list)  # what could not be prebuilt
     timings: int = 0  # benchmarks that were answered with a guess
-    guesses: int = 0  # reads of a tensor's values that were answered with zeros
+    guesses: int = 0  # reads of a tensor's values that were answered with a guess
+    gpus: int = 8  # all that torch's stand-in device guard offers
+    peak: int = 0  # the most bytes that one GPU's tensors have taken
 
     current: ClassVar["Worker"]
 
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    def reach(self, used: int) -> None:
+        self.peak = max(self.peak, used)
+
+    def leave_loop(self, place: str) -> None:
+        raise BuildError(f"{place} loops on a tensor's values, which a virtual GPU does not have")

@@ -21,19 +21,55 @@ from torchext.workloads.model import Inputs, Model
 from torchext.workloads.options import SourceOptions, parse_optimizer
 from torchext.workloads.source import ModelSource
 
+_MOST_GRAPHS = 64
+
+
+class _Covered(BaseException):
+    pass
+
+
+class _Calls:
+    """Cuts a call short once its graph is found, where that is all that there is to learn from it."""
+
+    def __init__(self) -> None:
+        self.graphs = 0  # compiled
+        self.runs = 0  # of graphs, since the model was last called
+        self.is_one_graph = True
+        self.skips_at: int | None = None  # while this many are compiled
+
+    def watching(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any) -> Any:
+            if self.skips_at == self.graphs and self.is_one_graph:
+                raise _Covered
+            self.runs += 1
+            return compiled(*args)
+
+        return run
+
+    def counting(self, model: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self.runs = 0
+            result = model(*args, **kwargs)
+            self.is_one_graph &= self.runs == 1
+            self.skips_at = None
+            return result
+
+        return call
+
 
 def call_model(source: ModelSource, backend: Callable[..., Any]) -> None:
     options = source.options
-    graphs = 0
+    calls = _Calls()
 
     def counting(*args: Any, **kwargs: Any) -> Any:
-        nonlocal graphs
-        send(graphs := graphs + 1)
+        calls.graphs += 1
+        send(calls.graphs)
         replace_kernels()  # for what `forward` imported
-        return backend(*args, **kwargs)
+        compiled = backend(*args, **kwargs)
+        return calls.watching(compiled) if any(options.ranges) else compiled
 
     Backend.replacement = counting
-    _call(_load(source), options, counting)
+    _call(_load(source), options, counting, calls)
     if not (
         torch._dynamo.utils.counters["stats"]["unique_graphs"] or (counts := stats()).hits or counts.misses
     ):
@@ -43,12 +79,15 @@ def call_model(source: ModelSource, backend: Callable[..., Any]) -> None:
         )
 
 
-def _call(model: Model, options: SourceOptions, backend: Callable[..., Any]) -> None:
+def _call(model: Model, options: SourceOptions, backend: Callable[..., Any], calls: _Calls) -> None:
     replace_kernels()
     if isinstance(model.call, torch.nn.Module) and model.call.training != options.train:
         model.call.train(options.train)
     optimizer = _optimizer(model, options)
-    for dynamic, input_sets in _starts(model.input_sets, options.dynamic):
+    starts: list[tuple[bool | None, Iterable[Inputs]]] = [*_starts(model.input_sets, options.dynamic)]
+    starts += [(starts[0][0], model.ranges())] if model.ranges else []
+    for dynamic, input_sets in starts:
+        is_range = not isinstance(input_sets, list)
         torch.compiler.reset()
         compile_ = functools.partial(torch.compile, backend=backend, dynamic=dynamic, **_settings(options))
         compiled = (
@@ -59,8 +98,11 @@ def _call(model: Model, options: SourceOptions, backend: Callable[..., Any]) -> 
         step = compile_(optimizer.step) if optimizer else None
         for inputs in input_sets:
             _mark_dimensions(inputs, options.dynamic)
-            with _tolerating_guesses():
-                _run_once(model, compiled, inputs, options)
+            calls.skips_at = calls.graphs if is_range else None
+            # A node meets only some of a range's graphs, and so stays within Dynamo's limit.
+            limit = torch._dynamo.config.patch({"recompile_limit": _MOST_GRAPHS} if is_range else {})
+            with _tolerating_guesses(), contextlib.suppress(_Covered), limit:
+                _run_once(model, calls.counting(compiled), inputs, options)
                 if step:
                     step()
             if isinstance(model.call, torch.nn.Module):

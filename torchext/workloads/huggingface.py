@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torchext.errors import UnsupportedError, UsageError, did_you_mean
 from torchext.virtual import Worker
 from torchext.workloads.hf_inputs import example_inputs
 from torchext.workloads.model import Inputs, Model
+from torchext.workloads.options import listed
 from torchext.workloads.placement import place_model
 from torchext.workloads.source import ModelSource
 
@@ -42,10 +44,29 @@ def _load(source: ModelSource) -> Model:
         Worker.current.note("the config asks for quantization; the model was traced without it")
     if options.decode and not model.can_generate():
         raise UsageError(f"{type(model).__name__} cannot decode", hint="choose another with --model-class")
-    sizes = itertools.product(options.batch_sizes or [1], options.seq_lens or [None])
-    input_sets: list[Inputs] = [((), example_inputs(model, *size, options)) for size in sizes]
+    batches, lengths = listed(options.batch_sizes) or [1], listed(options.seq_lens) or [None]
+
+    def inputs(sizes: Iterable[tuple[int, int | None]]) -> Iterator[Inputs]:
+        return (((), example_inputs(model, *size, options)) for size in dict.fromkeys(sizes))
+
+    def in_ranges() -> Iterator[Inputs]:
+        """Each range in full, beside the other's ends. From the top, so that kernels are tuned for large sizes."""
+        all_batches, all_lengths = (sizes[::-1] for sizes in options.ranges)
+        return inputs(
+            [
+                *itertools.product([*batches, *all_batches[-2:]], all_lengths),
+                *itertools.product(all_batches, [*lengths, *all_lengths[:2], *all_lengths[-2:]]),
+            ]
+        )
+
     driver = functools.partial(_generate, model, options.decode) if options.decode else None
-    return Model(model, input_sets, driver=driver)
+    return Model(
+        model,
+        list(inputs(itertools.product(batches, lengths))),
+        None,
+        driver,
+        in_ranges if any(options.ranges) else None,
+    )
 
 
 def _read_config(source: ModelSource) -> Any:

@@ -1,6 +1,6 @@
 """What a source turns into inside a worker."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,3 +16,4 @@ class Model:
     optimizer: Any = None
     # Runs in place of one call of the compiled model, given that and the inputs.
     driver: Callable[[Any, Inputs], None] | None = None
+    ranges: Callable[[], Iterator[Inputs]] | None = None  # makes the inputs of every other size that may come

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -21,8 +21,8 @@ _DTYPES = {**_HALVES, "fp32": "float32", "float": "float32", "fp64": "float64", 
 @dataclass(frozen=True)
 class SourceOptions:
     dtype: str | None = None
-    batch_sizes: tuple[int, ...] = ()
-    seq_lens: tuple[int, ...] = ()
+    batch_sizes: tuple[int | range, ...] = ()
+    seq_lens: tuple[int | range, ...] = ()
     dynamic: tuple[str, ...] = ("auto",)
     mode: str = "default"
     inference_mode: bool = False
@@ -33,6 +33,7 @@ class SourceOptions:
     model_class: str | None = None
     trust_remote_code: bool = False
     options: Mapping[str, Any] | None = None  # Inductor's
+    any_size: bool = False
 
     @classmethod
     def parse(cls, **given: Any) -> "SourceOptions":
@@ -51,22 +52,48 @@ class SourceOptions:
         for field in fields(self):
             if field.name != "options" and (value := getattr(self, field.name)) != field.default:
                 flag = "--" + field.name.replace("_", "-").replace("sizes", "size").replace("lens", "len")
-                text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+                text = ",".join(map(_spelled, value)) if isinstance(value, tuple) else str(value)
                 words += [flag] if value is True else [flag, text]
         return words
 
+    @property
+    def ranges(self) -> tuple[Sequence[int], Sequence[int]]:
+        """The batch sizes and the lengths of which any may come first. A prompt may have any that leaves room."""
+        batches, lengths = (
+            sorted({size for each in sizes if isinstance(each, range) for size in each})
+            for sizes in (self.batch_sizes, self.seq_lens)
+        )
+        return batches, lengths or range(
+            1, self.decode - 1 if self.decode and self.dynamic == ("auto",) else 0
+        )
+
+    @property
+    def serves_any_size(self) -> bool:
+        return self.any_size or any(self.ranges)
+
     def _check(self) -> None:
+        if self.dynamic == ("none",) and self.serves_any_size:
+            raise UsageError("with --dynamic none, each size needs a graph of its own", hint="list the sizes")
         if self.optimizer and not self.train:
             raise UsageError("an optimizer step needs gradients", hint="add --train")
         if self.train and (self.decode or self.inference_mode):
             raise UsageError("training excludes --decode and --inference-mode", hint="build them one by one")
         if len(self.dynamic) != 1 and set(self.dynamic) != {"batch", "seq"}:
             raise UsageError("dynamic takes one of auto, none and all, or the dimensions batch and seq")
-        if self.decode and self.decode < (longest := max(self.seq_lens, default=DEFAULT_TOKENS)) + 2:
+        if self.decode and self.decode < (longest := max(listed(self.seq_lens), default=DEFAULT_TOKENS)) + 2:
             raise UsageError(
                 f"a cache of {self.decode} tokens leaves no room to decode after {longest}",
                 hint="raise --decode, or lower --seq-len",
             )
+
+
+def listed(sizes: Iterable[int | range]) -> list[int]:
+    """With each range's largest size in its place."""
+    return [each[-1] if isinstance(each, range) else each for each in sizes]
+
+
+def _spelled(value: object) -> str:
+    return f"{value[0]}..{value[-1]}" if isinstance(value, range) else str(value)
 
 
 def parse_optimizer(text: str) -> tuple[str, dict[str, Any]]:
@@ -102,16 +129,19 @@ def _words(value: Any) -> list[str]:
     return re.findall(r"[^\s,;\[\]()]+", str(value).lower())
 
 
-def _sizes(what: str, value: Any) -> tuple[int, ...]:
+def _sizes(what: str, value: Any) -> tuple[int | range, ...]:
     words = _words(value)
-    if not words or not all(word.isdecimal() and int(word) > 0 for word in words):
-        raise UsageError(f"{what} must be positive whole numbers, not {','.join(words)!r}")
-    return tuple(dict.fromkeys(map(int, words)))
+    spans = [[int(end) if end.isdecimal() else 0 for end in word.split("..", 1)] for word in words]
+    if not spans or not all(0 < span[0] <= span[-1] for span in spans):
+        raise UsageError(
+            f"{what} must be positive whole numbers, not {','.join(words)!r}", hint="a range is 1..512"
+        )
+    return tuple(dict.fromkeys(range(span[0], span[1] + 1) if span[1:] else span[0] for span in spans))
 
 
 def _cache_length(value: Any) -> int:
     length, *more = _sizes("cache lengths", value)
-    if more:
+    if more or isinstance(length, range):
         raise UsageError("decode takes one cache length", hint="build each into the same pack")
     return length
 
@@ -140,4 +170,5 @@ _PARSERS: dict[str, Any] = {
     "model_class": str,
     "trust_remote_code": bool,
     "options": dict,
+    "any_size": bool,
 }

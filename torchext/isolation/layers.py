@@ -1,0 +1,112 @@
+"""A command's writes go to a layer of its own (csrc/isolation), and the kernel refuses any that do not."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from torchext.errors import BuildError, UnsupportedError, UsageError
+from torchext.processes import run_tool
+
+LOCKS = ("landlock", "mounts")
+_LIBRARY = Path(__file__).with_name("libtorchext_isolation.so")
+_LOCKING = """
+import ctypes, os, signal, sys
+library, lock, count, *rest = sys.argv[1:]
+writable, command = rest[: int(count)], rest[int(count) :]
+paths = (ctypes.c_char_p * (len(writable) + 1))(*map(os.fsencode, writable))
+if ctypes.CDLL(library, use_errno=True)["torchext_lock_by_" + lock](paths):
+    sys.exit(lock + ": " + os.strerror(ctypes.get_errno()))
+for number in (signal.SIGPIPE, signal.SIGXFSZ):
+    signal.signal(number, signal.SIG_DFL)
+try:
+    os.execvp(command[0], command)
+except OSError as error:
+    sys.exit(f"{command[0]} cannot be started: {error.strerror}")
+"""
+
+
+class Isolation:
+    """`directory` is an empty one of ours. It and `ours` are written in place, and all runs share `shared`."""
+
+    def __init__(
+        self, directory: Path, ours: Iterable[Path], shared: Iterable[Path], *, is_optional: bool
+    ) -> None:
+        if any(character in str(directory) for character in ": \n"):
+            raise UsageError(
+                f"LD_PRELOAD cannot name a file in {directory}", hint="set TMPDIR to a plainer path"
+            )
+        self._library = directory / _LIBRARY.name
+        self._library.symlink_to(_LIBRARY)
+        self.root = (directory / "w").resolve()
+        self._writable = [str(self.root), *(str(path.resolve()) for path in ours)]
+        self._shared = [str(path.resolve()) for path in shared]
+        _make_layer(self.root / "shared")
+        self._lock = self._find_lock(directory / "canary", is_optional)
+
+    def command(self, words: Sequence[str]) -> list[str]:
+        return self._locked(self._lock, words) if self._lock else list(words)
+
+    def variables(self, layer: Path) -> dict[str, str]:
+        _make_layer(layer)
+        table = {
+            **dict.fromkeys(self._writable, ""),
+            **dict.fromkeys(self._shared, self.root / "shared"),
+            "": layer,
+        }
+        return {
+            "_TORCHEXT_LAYERS": "\n".join(f"{prefix}\n{where}" for prefix, where in table.items()),
+            "LD_PRELOAD": " ".join(filter(None, [str(self._library), os.environ.get("LD_PRELOAD")])),
+        }
+
+    def _locked(self, lock: str, words: Sequence[str]) -> list[str]:
+        writable = [*self._writable, "/dev/shm"]  # libc makes semaphores there, past any preloaded library
+        return [sys.executable, "-ISc", _LOCKING, str(_LIBRARY), lock, str(len(writable)), *writable, *words]
+
+    def _find_lock(self, canary: Path, is_optional: bool) -> str | None:
+        """The first under which a write really fails."""
+        reasons = []
+        for lock in LOCKS:
+            try:
+                run_tool(
+                    self._locked(
+                        lock, ["/bin/sh", "-c", 'true >"$0"; true >"$1"', str(canary), str(self.root / lock)]
+                    ),
+                    b"",
+                    lock,
+                )
+            except BuildError as error:
+                reasons += error.evidence[-1:]
+            else:
+                if not canary.exists():
+                    return lock
+                reasons.append(f"{lock}: a write got through")
+                canary.unlink()
+        if is_optional:
+            return None
+        raise UnsupportedError(
+            "this machine cannot keep the command from your files, and it would write zeros over checkpoints",
+            evidence=reasons,
+            hint="use a kernel with Landlock or user namespaces, or pass --allow-writes to rely on redirection alone",
+        )
+
+
+def _make_layer(layer: Path) -> None:
+    for tree in ("new", "gone"):
+        (layer / tree).mkdir(parents=True)
+
+
+def contents(layer: str) -> list[tuple[str, str]]:
+    """Each file and directory that a run has made so far: where it is, and its path."""
+    root = Path(layer, "new")
+    return [(str(path), str(path.relative_to(root))) for path in sorted(root.rglob("*"))]
+
+
+def adopt(layer: str, made: Iterable[tuple[str, str]]) -> None:
+    """Links from another run's `contents` what this one lacks."""
+    for source, path in made:
+        with suppress(OSError):  # that run has gone on, and may have removed it
+            if not os.path.lexists(target := Path(layer, "new", path)):
+                is_directory = os.path.isdir(source) and not os.path.islink(source)
+                target.mkdir() if is_directory else os.link(source, target, follow_symlinks=False)

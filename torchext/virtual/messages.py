@@ -1,0 +1,104 @@
+"""What a user's command is told, and what its processes tell the build. Kernels go as `KernelConfigs`."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torchext.targets import Profile, Software
+
+ASSIGNMENT = "_TORCHEXT_VIRTUAL"  # names a pickled `Assignment`, and makes a process a virtual GPU
+GPUS = "_TORCHEXT_GPUS"
+
+
+class World(NamedTuple):
+    nodes: int
+    per_node: int
+
+    @property
+    def size(self) -> int:
+        return self.nodes * self.per_node
+
+    def variables(self, rank: int) -> dict[str, str]:
+        """What torchrun gives a rank."""
+        numbers = {
+            **dict.fromkeys(("RANK", "ROLE_RANK"), rank),
+            **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), self.size),
+            **dict(zip(("GROUP_RANK", "LOCAL_RANK"), divmod(rank, self.per_node), strict=True)),
+            "GROUP_WORLD_SIZE": self.nodes,
+            "LOCAL_WORLD_SIZE": self.per_node,
+            "MASTER_PORT": 29500,
+        }
+        return {"MASTER_ADDR": "127.0.0.1", **{name: str(value) for name, value in numbers.items()}}
+
+
+@dataclass(frozen=True)
+class Assignment:
+    profile: Profile
+    label: str
+    rank: int
+    steps: int | None
+    address: str
+    layer: str
+    serve: bytes  # a pickled function, to call once Triton is imported
+
+
+class Started(NamedTuple):
+    """A process has imported Triton."""
+
+    software: Software
+
+
+class Compiling(NamedTuple):
+    is_on: bool
+
+
+class Graphs(NamedTuple):
+    entries: list[tuple[str, str]]
+    refusals: list[str]
+
+
+class Kernel(NamedTuple):
+    """One that `verify` looked up."""
+
+    key: str
+
+
+class Note(NamedTuple):
+    text: str
+
+
+class Peak(NamedTuple):
+    size: int
+
+
+class Step(NamedTuple):
+    number: int
+
+
+class Stop(NamedTuple):
+    """The process sleeps from now on."""
+
+    why: str
+
+
+class Group(NamedTuple):
+    ranks: tuple[int, ...]
+
+
+class Post(NamedTuple):
+    sender: int
+    channel: Any
+    value: Any
+
+
+class Fetch(NamedTuple):
+    """Answered with the next value that `sender` posts there, or None if it has ended."""
+
+    receiver: int
+    sender: int
+    channel: Any
+
+
+class Peer(NamedTuple):
+    """A rank that exchanges tensors with this one alone, as another stage of a pipeline does."""
+
+    rank: int

@@ -1,0 +1,122 @@
+"""Makes one process of a user's command a virtual GPU, part by part as it imports torch, Triton and Inductor.
+
+Nothing is imported earlier than the program would: those modules read variables that it may set on its way.
+"""
+
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from torchext._imports import when_imported
+from torchext.isolation import uploads
+from torchext.patching import Patches
+from torchext.processes import report_to, send
+from torchext.targets.installed import local_software
+from torchext.virtual import messages, native, startup
+from torchext.virtual.properties import DEVICE_COUNT, DeviceProperties
+from torchext.virtual.worker import Worker
+
+_VISIBLE = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+_patches = Patches()
+
+
+@dataclass
+class _Reporter(Worker):
+    """Tells everything at once, since the build may end this process at any time."""
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            send(messages.Note(text))
+        super().note(text)
+
+    def reach(self, used: int) -> None:
+        if used > self.peak:
+            send(messages.Peak(used))
+        super().reach(used)
+
+    def leave_loop(self, place: str) -> None:
+        _stop(f"{place} kept reading values that a virtual GPU does not have")
+
+
+def start(is_torch_imported: bool = False) -> None:
+    """Before the program runs, or else, if it has changed PYTHONPATH, at the end of `import torch`."""
+    if hasattr(Worker, "current"):
+        return
+    assignment: messages.Assignment = pickle.loads(Path(os.environ[messages.ASSIGNMENT]).read_bytes())
+    report_to(assignment.address)
+    Worker.current = worker = _Reporter(assignment.profile, assignment.label)
+    native.set_device(DeviceProperties.of(worker.profile))
+    uploads.turn_off(_patches)
+
+    def on_torch() -> None:
+        from torchext.virtual import collectives, torchrun
+
+        worker.gpus = _count_gpus()
+        _install([name for name in startup.GROUPS if name not in ("driver", "launches")])
+        collectives.install(_patches, assignment)
+        when_imported("torch.distributed.launcher.api", lambda: torchrun.install(_patches, assignment.rank))
+        _count_steps(assignment.steps)
+
+    def on_triton() -> None:
+        import torch  # noqa: F401
+
+        _install(["driver"])
+        send(messages.Started(local_software()))
+        pickle.loads(assignment.serve)()
+
+    def on_inductor() -> None:
+        _install(["launches"])
+        startup.check(worker)
+
+    on_torch() if is_torch_imported else when_imported("torch", on_torch)
+    when_imported("triton", on_triton)
+    when_imported("torch._inductor.async_compile", on_inductor)
+
+
+def _install(names: Sequence[str]) -> None:
+    for group in startup.groups(names):
+        group.install(_patches)
+
+
+def _count_gpus() -> int:
+    """With several, a plain script may wrap its model in DataParallel. So it gets one, unless it is told."""
+    if visible := next(filter(None, map(os.environ.get, _VISIBLE)), None):
+        return min(len(visible.split(",")), DEVICE_COUNT)
+    is_torchrun = any(Path(word).name in ("torchrun", "torch.distributed.run") for word in sys.orig_argv[:4])
+    return int(
+        os.environ.get(messages.GPUS) or (DEVICE_COUNT if is_torchrun or "LOCAL_RANK" in os.environ else 1)
+    )
+
+
+def _count_steps(limit: int | None) -> None:
+    """Several optimizers may share a step. It stops when all have taken the last, or one goes on."""
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    from torchext.virtual.evaluate import guesses
+    from torchext.virtual.stand_ins import leave_untraced
+
+    taken: dict[int, int] = {}
+
+    def hook(optimizer: Any, *_: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling():  # so a graph that holds the step is as on a node
+            taken[id(optimizer)] = steps = taken.get(id(optimizer), 0) + 1
+            guesses.clear()
+            send(messages.Step(steps))
+            if limit and (steps > limit or min(taken.values()) == limit):
+                _stop(f"it reached --steps {limit}")
+
+    register_optimizer_step_post_hook(leave_untraced(hook))
+
+
+def _stop(why: str) -> NoReturn:
+    """An exception would run the program's handlers, which save checkpoints and retry."""
+    sys.stdout.flush()
+    send(messages.Stop(why))
+    while True:
+        threading.Event().wait()
