@@ -15,6 +15,7 @@ def autoload() -> None:
         from torchext.virtual.process import start
 
         start(is_torch_imported=True)
+        return
     if os.environ.get("TORCHEXT_ENABLE", "0") in ("", "0"):
         return
     import logging

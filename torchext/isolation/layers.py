@@ -5,8 +5,11 @@ import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from torchext._imports import when_imported
 from torchext.errors import BuildError, UnsupportedError, UsageError
+from torchext.patching import Patches
 from torchext.processes import run_tool
 
 LOCKS = ("landlock", "mounts")
@@ -97,16 +100,29 @@ def _make_layer(layer: Path) -> None:
         (layer / tree).mkdir(parents=True)
 
 
-def contents(layer: str) -> list[tuple[str, str]]:
+def patch_safetensors(patches: Patches) -> None:
+    """It renames its file with a bare system call, so it is told where that really is."""
+
+    def really(original: Any) -> Any:
+        def serialize_file(tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
+            with open(filename, "wb") as file:
+                return original(tensors, os.readlink(f"/proc/self/fd/{file.fileno()}"), *args, **kwargs)
+
+        return serialize_file
+
+    when_imported("safetensors", lambda: patches.wrap(sys.modules["safetensors"], "serialize_file", really))
+
+
+def contents(layer: Path) -> list[tuple[Path, Path]]:
     """Each file and directory that a run has made so far: where it is, and its path."""
-    root = Path(layer, "new")
-    return [(str(path), str(path.relative_to(root))) for path in sorted(root.rglob("*"))]
+    root = layer / "new"
+    return [(path, path.relative_to(root)) for path in sorted(root.rglob("*"))]
 
 
-def adopt(layer: str, made: Iterable[tuple[str, str]]) -> None:
+def adopt(layer: Path, made: Iterable[tuple[Path, Path]]) -> None:
     """Links from another run's `contents` what this one lacks."""
     for source, path in made:
         with suppress(OSError):  # that run has gone on, and may have removed it
-            if not os.path.lexists(target := Path(layer, "new", path)):
+            if not os.path.lexists(target := layer / "new" / path):
                 is_directory = os.path.isdir(source) and not os.path.islink(source)
                 target.mkdir() if is_directory else os.link(source, target, follow_symlinks=False)

@@ -12,8 +12,7 @@ from typing import Any
 
 from torchext.compiler.recipe import KernelConfigs
 from torchext.errors import BuildError, UnsupportedError
-from torchext.isolation import uploads
-from torchext.isolation.layers import Isolation
+from torchext.isolation import layers, uploads
 from torchext.processes import Scratch, usable_cores
 from torchext.processes.logs import Log, open_log
 from torchext.processes.supervision import describe_exit
@@ -109,7 +108,9 @@ class Cluster:
                 run.ending = why
             case messages.Post(sender, channel, value):
                 self._posts[sender, channel].append(value)
-            case messages.Fetch(sender=sender):
+            case messages.Fetch(receiver, sender, channel):
+                if receiver == 0 and isinstance(channel, messages.Barrier):
+                    self._posts[0, channel].append(layers.contents(run.layer))
                 self._waiting.append((run, process, message))
                 if self.world:
                     self._want(sender).is_urgent = True
@@ -126,9 +127,12 @@ class Cluster:
             run, process, fetch = waiter
             posts, sender = self._posts[fetch.sender, fetch.channel], self.runs.get(fetch.sender)
             if self._taken[fetch] < len(posts) or (sender and sender.state == "over" and not sender.ending):
+                value = posts[self._taken[fetch]] if self._taken[fetch] < len(posts) else None
                 self._taken[fetch] += 1
+                if isinstance(fetch.channel, messages.Barrier):
+                    layers.adopt(run.layer, value or [])
                 with suppress(OSError):
-                    process.send(posts[self._taken[fetch] - 1] if self._taken[fetch] <= len(posts) else None)
+                    process.send(value)
             elif sender and sender.state == "over":
                 run.ending = sender.ending
                 run.working.discard(process)
@@ -171,7 +175,7 @@ def run_command(
     clusters = [Cluster(profile, command, is_gate) for profile in profiles]
     with ExitStack() as stack:
         scratch = stack.enter_context(closing(Scratch())).path
-        isolation = Isolation(scratch, ours, _downloads(), is_optional=command.allow_writes)
+        isolation = layers.Isolation(scratch, ours, _downloads(), is_optional=command.allow_writes)
         uploads.refuse_launchers(isolation.root / "bin")
         file = open_log(Path(command.log) if command.log else None)
         path = Path(stack.enter_context(file).name) if file else None

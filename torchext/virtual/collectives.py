@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from torchext.isolation import layers
 from torchext.needs import private
 from torchext.patching import Patches
 from torchext.processes import ask, send
@@ -77,15 +76,13 @@ def _fetch(tensor: Any, sender: int, channel: Any) -> None:
         memory.forget(tensor)
 
 
-def _exchange(name: str, given: dict[str, Any], group: Any, ranks: tuple[int, ...], layer: str) -> None:
+def _exchange(name: str, given: dict[str, Any], group: Any, ranks: tuple[int, ...]) -> None:
     """The operator's first argument is what it writes, and its second, if any, what it reads."""
     first, second = (tree_leaves(value) for value in list(given.values())[:2])
     me = dist.get_rank()
-    if "barrier" in name:  # a program waits here for files that the first rank makes
-        if me == 0:
-            send(messages.Post(0, (name, ranks), layers.contents(layer)))
-        elif ranks[0] == 0:
-            layers.adopt(layer, ask(messages.Fetch(me, 0, (name, ranks))) or [])
+    if "barrier" in name:
+        if ranks[0] == 0:
+            ask(messages.Fetch(me, 0, messages.Barrier(ranks)))
     elif name == "broadcast_":
         root = ranks[given["root_rank"]]
         _post(first[0], ranks) if root == me else _fetch(first[0], root, ranks)
@@ -128,12 +125,12 @@ def _guess(name: str, outputs: list[Any], inputs: list[Any], group: Any) -> None
         _put(output, values if values is not None and values.numel() == output.numel() else None)
 
 
-def _kernel(schema: Any, layer: str, *args: Any, **kwargs: Any) -> Any:
+def _kernel(schema: Any, *args: Any, **kwargs: Any) -> Any:
     given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
     group = dist.ProcessGroup.unbox(given["process_group"])
     if group.size() > 1:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            _exchange(schema.name.removeprefix("c10d::"), given, group, _members(group), layer)
+            _exchange(schema.name.removeprefix("c10d::"), given, group, _members(group))
     work = torch._C._distributed_c10d.FakeWork().boxed()
     return (None, work, (args[0], work))[len(schema.returns)]
 
@@ -154,7 +151,7 @@ def _rendezvous(url: str, rank: int = -1, world_size: int = -1, **_: Any) -> Ite
     yield dist.HashStore(), rank, world_size if world_size > 0 else int(os.environ["WORLD_SIZE"])
 
 
-def install(patches: Patches, assignment: messages.Assignment) -> None:
+def install(patches: Patches) -> None:
     if not dist.is_available():
         return
     c10d = private("distributed.distributed_c10d")
@@ -169,4 +166,4 @@ def install(patches: Patches, assignment: messages.Assignment) -> None:
         schema = name.startswith("c10d::") and torch._library.utils.lookup_op(name)._schema
         if schema and any(argument.name == "process_group" for argument in schema.arguments):
             for key in ("CPU", "CUDA"):
-                replace(name, untraced(functools.partial(_kernel, schema, assignment.layer)), key)
+                replace(name, untraced(functools.partial(_kernel, schema)), key)

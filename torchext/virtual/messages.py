@@ -37,7 +37,6 @@ class Assignment:
     rank: int
     steps: int | None
     address: str
-    layer: str
     serve: bytes  # a pickled function, to call once Triton is imported
 
 
@@ -96,6 +95,12 @@ class Fetch(NamedTuple):
     receiver: int
     sender: int
     channel: Any
+
+
+class Barrier(NamedTuple):
+    """The channel on which ranks wait for files that the first one makes."""
+
+    ranks: tuple[int, ...]
 
 
 class Peer(NamedTuple):

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from torchext._imports import when_imported
-from torchext.isolation import uploads
+from torchext.isolation import layers, uploads
 from torchext.patching import Patches
 from torchext.processes import report_to, send
 from torchext.targets.installed import local_software
@@ -52,13 +52,14 @@ def start(is_torch_imported: bool = False) -> None:
     Worker.current = worker = _Reporter(assignment.profile, assignment.label)
     native.set_device(DeviceProperties.of(worker.profile))
     uploads.turn_off(_patches)
+    layers.patch_safetensors(_patches)
 
     def on_torch() -> None:
         from torchext.virtual import collectives, torchrun
 
         worker.gpus = _count_gpus()
         _install([name for name in startup.GROUPS if name not in ("driver", "launches")])
-        collectives.install(_patches, assignment)
+        collectives.install(_patches)
         when_imported("torch.distributed.launcher.api", lambda: torchrun.install(_patches, assignment.rank))
         _count_steps(assignment.steps)
 

@@ -69,6 +69,7 @@ class Run:
         self._connections: list[Connection] = []
         self._tail, self._partial = collections.deque[bytes](maxlen=_LINES_SHOWN), b""
         self._directory = directory = setting.isolation.root / secrets.token_hex(3)
+        self.layer = directory / "layer"
         for name in ("tmp", "journal"):
             (directory / name).mkdir(parents=True)
         self._listener = self._resources.enter_context(socket.socket(socket.AF_UNIX))
@@ -80,7 +81,6 @@ class Run:
             self.rank,
             steps,
             address,
-            str(directory / "layer"),
             setting.serve,
         )
         (directory / "assignment").write_bytes(pickle.dumps(assignment))
@@ -97,7 +97,7 @@ class Run:
         environ.pop("TRITON_INTERPRET", None)
         environ |= {
             **uploads.variables(directory),
-            **setting.isolation.variables(directory / "layer"),
+            **setting.isolation.variables(self.layer),
             messages.ASSIGNMENT: str(directory / "assignment"),
             messages.GPUS: str(command.gpus or ""),
             journal.VARIABLE: str(directory / "journal"),

@@ -235,5 +235,5 @@ def _settle_torchtitan(experiment: Experiment, cwd: Path) -> None:
     experiment.set({"job.dump_folder": os.path.abspath(cwd / folder)})
     if experiment.get("compile.backend") is None:
         experiment.set({"compile.backend": "multiarch"})
-    elif (backend := experiment.get("compile.backend")) != "multiarch":
+    elif (backend := experiment.get("compile.backend")) not in ("multiarch", "inductor"):
         experiment.notes.append(f"compile.backend stays {backend}, so kernels are served, and graphs are not")

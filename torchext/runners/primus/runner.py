@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import shutil
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -49,6 +50,10 @@ class Primus(Runner[PrimusFacts]):
         parser.add_argument("job", metavar="FILE", help="a short job file or a Primus experiment")
         parser.add_argument("--launcher", choices=LAUNCHERS, help="in place of the job's (default: direct)")
         parser.add_argument("--nodes", type=int, metavar="N", help="in place of the job's (default: 1)")
+        virtual = parser.add_mutually_exclusive_group().add_argument
+        virtual("--prebuild", metavar="PACK", help="run it on a virtual GPU of --arch, and add to this pack")
+        virtual("--verify", metavar="PACK", help="run it on a virtual GPU of --arch, and gate this pack")
+        parser.add_argument("--steps", type=int, metavar="N", help="where either of those stops")
 
     def detect(self, request: Request, system: System) -> PrimusFacts:
         if request.args:
@@ -56,6 +61,9 @@ class Primus(Runner[PrimusFacts]):
         job = read_job(Path(os.path.abspath(request.options["job"])), system.environ)
         chosen = {key: request.options[key] for key in ("launcher", "nodes")}
         job = replace(job, **{key: value for key, value in chosen.items() if value is not None})
+        if _virtual_command(request, system):  # one machine stands for all, and is inside the image already
+            env = {**job.env, "NNODES": str(job.nodes), "NODE_RANK": "0"}
+            job = replace(job, launcher="direct", nodes=1, env=env, image=None, volumes=(), slurm=())
         home = system.setting("PRIMUS_PATH")
         cli = find_program(os.path.join(home or "", "primus-cli"), system)
         experiment = make_experiment(job, find_presets(cli), {**system.environ, **job.env}, Path.cwd())
@@ -87,12 +95,31 @@ class Primus(Runner[PrimusFacts]):
             remote=launch.is_remote(job),
             signal_group=True,
         )
-        plan.serve(request)
+        if virtual := _virtual_command(request, system):
+            plan.remote, plan.checkpoints = True, None
+        else:
+            plan.serve(request)
         _advise_gpus(plan, job)
         _carry_settings(plan, job, experiment)
         _check_machine(plan, found)
-        _launch(plan, request, found)
+        _launch(plan, request, found, is_counted=not virtual)
+        plan.command[:0] = virtual
         return replace(plan, system=system)  # the job's own variables are not for this side of a container
+
+
+def _virtual_command(request: Request, system: System) -> list[str]:
+    """The words that go before Primus's own, under --prebuild and --verify."""
+    built, gated, steps = (request.options[name] for name in ("prebuild", "verify", "steps"))
+    if not (built or gated):
+        if steps is not None:
+            raise UsageError("--steps is for --prebuild and --verify", hint="put 'steps' in the job")
+        return []
+    if not system.gpus:
+        raise UsageError("a virtual GPU needs a name", hint="add --arch; each GPU's build adds to the pack")
+    pack = os.path.abspath(os.path.expanduser(built or gated))
+    action = ["build", "-o", pack] if built else ["verify", pack]
+    limit = [] if steps is None else ["--steps", str(steps)]
+    return [sys.executable, "-m", "torchext", *action, "--arch", system.gpus[0].name, *limit, "--"]
 
 
 def _free_directory(runs: Path, system: System) -> Path:
@@ -170,7 +197,7 @@ def _check_machine(plan: Plan, found: PrimusFacts) -> None:
         plan.warnings.append(f"DOCKER_IMAGE={image} wins over the job's image, {job.image}")
 
 
-def _launch(plan: Plan, request: Request, found: PrimusFacts) -> None:
+def _launch(plan: Plan, request: Request, found: PrimusFacts, is_counted: bool) -> None:
     job, experiment, directory = found.job, found.experiment, found.directory
     config, script, python = directory / "experiment.yaml", directory / "env.sh", directory / "python"
     text = yaml.safe_dump(experiment.tree, sort_keys=False, width=1000)
@@ -179,7 +206,8 @@ def _launch(plan: Plan, request: Request, found: PrimusFacts) -> None:
     line = f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{shlex.quote(str(python))}\n'
     plan.write(script, line, "adds the directory below to the end of PYTHONPATH")
     plan.write(python, found.payload, "torchext and its dependencies, for a Python that lacks them")
-    variables = {**job.env, **plan.environ, journal.VARIABLE: str(journal_directory(directory))}
+    counts = {journal.VARIABLE: str(journal_directory(directory))} if is_counted else {}
+    variables = {**job.env, **plan.environ, **counts}
     # Every user of a node can read a command line, and Primus spells out there even what --env only names.
     secrets = {name for name, value in variables.items() if redact_variable(name, value) != value}
     referenced = {match[1] for match in REFERENCE.finditer(text)} & plan.system.environ.keys()
