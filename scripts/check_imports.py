@@ -8,7 +8,17 @@ from pathlib import Path
 
 # Each may import those before it.
 LAYERS = (
-    *("errors", "progress", "settings", "patching", "files", "redaction", "_imports", "processes", "isolation"),
+    *(
+        "errors",
+        "progress",
+        "settings",
+        "patching",
+        "files",
+        "redaction",
+        "_imports",
+        "processes",
+        "isolation",
+    ),
     *("targets", "bundle", "store", "job", "needs", "compiler", "loader", "serving", "graphs", "inductor"),
     *("virtual", "workloads", "building", "_backend", "_autoload", "runners", "wheels", "doctor", "cli"),
     "__main__",

@@ -5,6 +5,7 @@
 #include <stdarg.h>
 #include <sys/random.h>
 #include <sys/sendfile.h>
+#include <sys/statfs.h>
 #include <sys/statvfs.h>
 #include <sys/uio.h>
 #include <sys/xattr.h>
@@ -72,11 +73,16 @@ EXPORT int statvfs(const char* path, struct statvfs* status) {
 }
 ALIAS(statvfs64, statvfs)
 
-EXPORT ssize_t listxattr(const char* path, char* names, size_t size) {
-  FIND(AT_FDCWD, path, true, -1);
-  return syscall(SYS_listxattr, real, names, size);
+static long ask(long call, const char* path, bool follow, void* second, size_t third, size_t fourth) {
+  FIND(AT_FDCWD, path, follow, -1);
+  return syscall(call, real, second, third, fourth);
 }
-ALIAS(llistxattr, listxattr)
+EXPORT ssize_t listxattr(const char* path, char* names, size_t size) { return ask(SYS_listxattr, path, true, names, size, 0); }
+EXPORT ssize_t llistxattr(const char* path, char* names, size_t size) { return ask(SYS_llistxattr, path, false, names, size, 0); }
+EXPORT ssize_t getxattr(const char* path, const char* name, void* value, size_t size) { return ask(SYS_getxattr, path, true, (char*)name, (size_t)value, size); }
+EXPORT ssize_t lgetxattr(const char* path, const char* name, void* value, size_t size) { return ask(SYS_lgetxattr, path, false, (char*)name, (size_t)value, size); }
+EXPORT int statfs(const char* path, struct statfs* status) { return ask(SYS_statfs, path, true, status, 0, 0); }
+ALIAS(statfs64, statfs)
 
 EXPORT int chdir(const char* path) {
   FIND(AT_FDCWD, path, true, -1);

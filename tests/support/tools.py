@@ -27,7 +27,9 @@ def torchext(*arguments, **options):
 
 
 def document(*arguments, **options):
-    done = torchext(*arguments, "--json", **options)
+    done = torchext(
+        *arguments[: (at := [*arguments, "--"].index("--"))], "--json", *arguments[at:], **options
+    )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 

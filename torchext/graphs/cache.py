@@ -21,22 +21,22 @@ class Hit(NamedTuple):
 def find(
     store: Store,
     key: GraphKey,
-    ranked: Callable[[], GraphKey],
+    earlier: Callable[[], GraphKey],
     released: Callable[[], GraphKey | None],
     place: Place,
     holds: Callable[[str], bool],
 ) -> Hit | Miss:
     """The first entry that serves `place` and whose guards `holds`, or why there is none.
 
-    `ranked` and `released` give the keys that earlier packs have for this graph, the first ones last.
+    `earlier` and `released` give the keys that earlier packs have for this graph, the first ones last.
     """
 
     def forms() -> Iterator[GraphKey]:
         yield key
         if any(store.keys(place.kind, key.family)):
-            yield from [ranked()] if ranked() is not key else []
-            if earlier := released():
-                yield from released_keys.spellings(earlier, place.profiles)
+            yield earlier()
+            if first := released():
+                yield from released_keys.spellings(first, place.profiles)
 
     miss = None
     for form in forms():
@@ -50,7 +50,7 @@ def find(
                 miss = graph_miss(misses.DAMAGED, f"{place.kind}/{name} fails its checksum")
     if miss is None and (why := store.get(place.hints, key.digest)):
         return graph_miss(misses.UNSTORABLE, why.decode(errors="replace"))
-    return miss or explain(key, released, store, place.kind)
+    return miss or explain(key, earlier, released, store, place.kind)
 
 
 def _open(

@@ -72,6 +72,7 @@ class GraphKey:
     stage: str = ""  # "graph", or for a lowered one "forward" or "backward"; the first packs have none
     operations: Sequence[str] = ()
     unaided: Sequence[str] = ()  # the options that the first packs' keys can do without
+    edition: int = 1  # see `released_keys`
 
     @cached_property
     def digest(self) -> str:
@@ -99,10 +100,13 @@ def pickler_class(stock: type, index: int | None) -> type:
 
     class Pickler(stock):  # type: ignore[misc]
         neutral: Callable[[str], str] | None = None  # how the first packs' keys changed each string
+        is_earlier = False
 
         def persistent_id(self, value: Any) -> str | None:
             if type(value) is str and self.neutral:
                 return text if (text := self.neutral(value)) != value else None
+            if type(value) is torch.memory_format and not self.is_earlier:
+                return str(value)  # pickle would name whichever module happened to import torch first
             if callable(value) and not self.neutral and (code := users_code(value)):
                 return code
             return THE_GPU if is_the_gpu(value, index) else None
@@ -170,6 +174,7 @@ def make_key(details: Any, dumps: Callable[[Any], bytes], place: Place, names: S
         profile=", ".join(profile.name for profile in place.profiles),
         described=[_describe(*pair) for pair in zip(_padded(names, len(inputs)), inputs, strict=True)],
         stage=stage,
+        edition=2,
         operations=operations,
         unaided=sorted(structure.unaided | unaided),
     )

@@ -28,7 +28,13 @@ def graph_miss(reason: str, detail: str) -> Miss:
     return Miss("graph", graph_name(), reason, detail)
 
 
-def explain(key: GraphKey, released: Callable[[], GraphKey | None], store: Store, own_kind: str) -> Miss:
+def explain(
+    key: GraphKey,
+    earlier: Callable[[], GraphKey],
+    released: Callable[[], GraphKey | None],
+    store: Store,
+    own_kind: str,
+) -> Miss:
     """How `key` differs from the nearest one that was stored before this job."""
     kinds = sorted((kind for kind in store.kinds() if kind.startswith("graphs/")), key=own_kind.__ne__)
     # Dynamic shapes and types add operations, so the same model can be in another family.
@@ -36,12 +42,14 @@ def explain(key: GraphKey, released: Callable[[], GraphKey | None], store: Store
     if not near:
         what = "a graph" if key.stage == "graph" else f"a lowered {key.stage} graph"
         return graph_miss(misses.NEVER_SEEN, f"no pack or cache held {what} when this job began")
-    earlier = key if all(other.stage for other in near) else released()
-    if earlier is None and not (near := [other for other in near if other.stage]):
+    first = key if all(other.stage for other in near) else released()
+    if first is None and not (near := [other for other in near if other.stage]):
         return graph_miss(misses.NEVER_SEEN, TOO_OLD)
-    found = min(
-        (list(differences(key if other.stage else earlier or key, other)) for other in near), key=_distance
-    )
+
+    def in_form_of(other: GraphKey) -> GraphKey:
+        return key if other.edition == key.edition else earlier() if other.stage else first or key
+
+    found = min((list(differences(in_form_of(other), other)) for other in near), key=_distance)
     if not found:
         return graph_miss(misses.NEVER_SEEN, "another process has only just stored it")
     return graph_miss(found[0].reason, "; ".join(miss.detail for miss in found))

@@ -1,8 +1,8 @@
-"""A graph's key as earlier packs have it: with its rank, or from its code's text, which tells less."""
+"""A graph's key as earlier packs have it. The very first made it from its code's text, which tells less."""
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 
 from torchext.graphs import inspection
 from torchext.graphs.device_index import without_index
-from torchext.graphs.key import GraphKey
+from torchext.graphs.key import GraphKey, Place, make_key
 from torchext.graphs.overlooked import ATTENTION_LIBRARY
 from torchext.graphs.structure import user_kernel, users_text
 from torchext.needs import private
@@ -23,13 +23,14 @@ _UNSAFE_CODE = re.compile(rb"'reset_to_zero'|'restore_value'|_arr\[|_(opaque|tor
 TOO_OLD = "an earlier torchext stored it under a key that misses what its code depends on; build it again"
 
 
-def with_rank(key: GraphKey, gm: Any, with_names: Callable[[], GraphKey]) -> GraphKey:
-    """As a graph with collectives was keyed while its groups' names were part of it."""
-    distributed = torch.distributed
-    if not (distributed.is_available() and distributed.is_initialized() and inspection.has_collectives(gm)):
-        return key
-    key, rank = with_names(), f"{distributed.get_rank()} of {distributed.get_world_size()}"
-    return replace(key, options={**key.options, "rank": repr(rank)})
+def first_edition(details: Any, pickler: Any, place: Place, names: Sequence[str]) -> GraphKey:
+    """By its structure too, but with its groups' names, its rank, and pickle's name for a memory format."""
+    pickler.is_earlier, distributed = True, torch.distributed
+    key = replace(make_key(details, pickler.dumps, place._replace(groups=()), names), edition=1)
+    if distributed.is_available() and distributed.is_initialized() and inspection.has_collectives(details.gm):
+        rank = f"{distributed.get_rank()} of {distributed.get_world_size()}"
+        return replace(key, options={**key.options, "rank": repr(rank)})
+    return key
 
 
 def released_key(key: GraphKey, details: Any, pickler: Any, index: int | None) -> GraphKey | None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,7 +15,7 @@ from torchext.graphs.entry import Entry, Unstorable
 from torchext.graphs.key import GraphKey, Place, make_key
 from torchext.graphs.layouts import LayoutCalls
 from torchext.graphs.misses import graph_miss, is_fault_of_gpu
-from torchext.graphs.released_keys import released_key, with_rank
+from torchext.graphs.released_keys import first_edition, released_key
 from torchext.graphs.structure import users_text
 from torchext.inductor.role import Role
 from torchext.job.journal import note_miss, warn_once
@@ -65,17 +65,18 @@ class StoredGraph:
 
     def make_key(self, details: Any, pickler: Any, names: Sequence[str]) -> str:
         self._key = key = make_key(details, pickler.dumps, self._place, names)
-        named = partial(make_key, details, pickler.dumps, self._place._replace(groups=()), names)
-        self._ranked = ranked = cache(lambda: with_rank(key, details.gm, named))
+        self._earlier = earlier = cache(lambda: first_edition(details, pickler, self._place, names))
         if key.stage == "graph":
-            self._released = cache(lambda: released_key(ranked(), details, pickler, self._place.device))
+            self._released = cache(lambda: released_key(earlier(), details, pickler, self._place.device))
         return key.digest
 
     def look_up(self, holds: Callable[[str], bool]) -> Any:
         """The stored result, or None."""
         assert self._key is not None
         try:
-            self.found = find(self._server.store, self._key, self._ranked, self._released, self._place, holds)
+            self.found = find(
+                self._server.store, self._key, self._earlier, self._released, self._place, holds
+            )
         except Exception as error:
             self.found = error if is_fault_of_gpu(error) else self.found
             raise

@@ -97,7 +97,7 @@ class Isolation:
 
 def _make_layer(layer: Path) -> None:
     for tree in ("new", "gone"):
-        (layer / tree).mkdir(parents=True)
+        (layer / tree).mkdir(parents=True, exist_ok=True)
 
 
 def patch_safetensors(patches: Patches) -> None:

@@ -29,8 +29,6 @@ _OVERWRITING = {"copy_", "fill_", "zero_"}
 _UNINITIALIZED = {"empty", "empty_strided"}
 _CHOOSING = {"argmax", "argmin", "max", "min", "topk", "multinomial"}
 
-guesses: collections.Counter[str] = collections.Counter()  # by place
-
 
 @dataclass(frozen=True)
 class _Operator:
@@ -248,8 +246,8 @@ def _read(operator: _Operator, tensor: Any) -> Any:
         )
     frame = user_frame(traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)[::-1])
     place = f"{frame.filename}:{frame.lineno}" if frame else f"the operator {operator.name}"
-    guesses[place] += 1
-    if guesses[place] > _GUESSES_IN_ONE_PLACE:
+    Worker.current.reads[place] += 1
+    if Worker.current.reads[place] > _GUESSES_IN_ONE_PLACE:
         Worker.current.leave_loop(place)
     Worker.current.guesses += 1
     Worker.current.note(f"{place} depends on a tensor's values; only the path for zeros is prebuilt")

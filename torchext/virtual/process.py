@@ -8,7 +8,7 @@ import pickle
 import sys
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -29,12 +29,27 @@ _patches = Patches()
 class _Reporter(Worker):
     """Tells everything at once, since the build may end this process at any time."""
 
+    limit: int | None = None  # of steps
+    stepped: Any = None  # an optimizer whose step is yet to be counted
+    steps: dict[int, int] = field(default_factory=dict)  # by optimizer
+
+    def count_step(self) -> None:
+        """Several optimizers may share a step. It stops when all have taken the last, or one goes on."""
+        optimizer, self.stepped = id(self.stepped), None
+        self.steps[optimizer] = steps = self.steps.get(optimizer, 0) + 1
+        self.reads.clear()
+        send(messages.Step(steps))
+        if self.limit and (steps > self.limit or min(self.steps.values()) == self.limit):
+            _stop(f"it reached --steps {self.limit}")
+
     def note(self, text: str) -> None:
         if text not in self.notes:
             send(messages.Note(text))
         super().note(text)
 
     def reach(self, used: int) -> None:
+        if self.stepped is not None:
+            self.count_step()
         if used > self.peak:
             send(messages.Peak(used))
         super().reach(used)
@@ -49,7 +64,7 @@ def start(is_torch_imported: bool = False) -> None:
         return
     assignment: messages.Assignment = pickle.loads(Path(os.environ[messages.ASSIGNMENT]).read_bytes())
     report_to(assignment.address)
-    Worker.current = worker = _Reporter(assignment.profile, assignment.label)
+    Worker.current = worker = _Reporter(assignment.profile, assignment.label, limit=assignment.steps)
     native.set_device(DeviceProperties.of(worker.profile))
     uploads.turn_off(_patches)
     layers.patch_safetensors(_patches)
@@ -61,7 +76,7 @@ def start(is_torch_imported: bool = False) -> None:
         _install([name for name in startup.GROUPS if name not in ("driver", "launches")])
         collectives.install(_patches)
         when_imported("torch.distributed.launcher.api", lambda: torchrun.install(_patches, assignment.rank))
-        _count_steps(assignment.steps)
+        _count_steps(worker)
 
     def on_triton() -> None:
         import torch  # noqa: F401
@@ -94,23 +109,17 @@ def _count_gpus() -> int:
     )
 
 
-def _count_steps(limit: int | None) -> None:
-    """Several optimizers may share a step. It stops when all have taken the last, or one goes on."""
+def _count_steps(worker: _Reporter) -> None:
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    from torchext.virtual.evaluate import guesses
     from torchext.virtual.stand_ins import leave_untraced
 
-    taken: dict[int, int] = {}
-
     def hook(optimizer: Any, *_: Any) -> None:
-        if not torch.compiler.is_dynamo_compiling():  # so a graph that holds the step is as on a node
-            taken[id(optimizer)] = steps = taken.get(id(optimizer), 0) + 1
-            guesses.clear()
-            send(messages.Step(steps))
-            if limit and (steps > limit or min(taken.values()) == limit):
-                _stop(f"it reached --steps {limit}")
+        worker.stepped = optimizer
+        # A compiled step must make the graphs that it makes on a node. All it does here is that assignment.
+        if not torch.compiler.is_dynamo_compiling():
+            worker.count_step()
 
     register_optimizer_step_post_hook(leave_untraced(hook))
 

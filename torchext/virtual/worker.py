@@ -1,5 +1,6 @@
 """What a worker knows of itself: the GPU that it stands for, and what that could not tell."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -14,6 +15,7 @@ class Worker:
     notes: list[str] = field(default_factory=list)  # what could not be prebuilt
     timings: int = 0  # benchmarks that were answered with a guess
     guesses: int = 0  # reads of a tensor's values that were answered with a guess
+    reads: Counter[str] = field(default_factory=Counter)  # the same, by place
     gpus: int = 8  # all that torch's stand-in device guard offers
     peak: int = 0  # the most bytes that one GPU's tensors have taken
 
