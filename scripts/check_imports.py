@@ -67,7 +67,8 @@ def fault(file: str, name: str) -> str | None:
         return "a private name of torch outside the files listed for them"
     if of_triton and file not in USE_TRITONS_INTERNALS:
         return "an internal name of Triton outside the files listed for them"
-    if (of_torch or of_triton or package == "patched") and not LISTED.issuperset(rest):
+    is_patched = package == "patched" and layer != "isolation"  # that one patches other libraries
+    if (of_torch or of_triton or is_patched) and not LISTED.issuperset(rest):
         return "needs.py does not list it"
     return None
 

@@ -214,8 +214,24 @@ VIRTUAL_GPU = Feature(
     torch._inductor.runtime.triton_heuristics: CachingAutotuner._dynamic_scale_rblock
     torch._inductor.runtime.triton_heuristics: StaticTritonCompileResult.can_statically_launch
     torch.utils: _python_dispatch.TorchDispatchMode _triton.has_triton
+    torch._C: _dynamo.eval_frame.set_code_exec_strategy _set_cudnn_enabled
+    torch: UntypedStorage.resize_ UntypedStorage.size UntypedStorage.from_file load
+    torch.cuda: CUDAGraph graph_pool_handle
+    torch._inductor.codecache: PyCodeCache.load_by_key_path(key, path)
     triton.backends.amd.driver: HIPDriver.is_active HIPDriver.get_current_target
     triton: backends.backends backends.driver.GPUDriver runtime.driver._active runtime.driver._default
+    """,
+)
+COMMANDS = Feature(
+    "no command can be built or verified here",
+    """
+    torch._logging: _init_logs
+    torch._dynamo.callback: callback_handler.install_callbacks
+    torch._C: _dispatch_get_all_op_names _distributed_c10d.FakeWork.boxed
+    torch._C: _distributed_c10d.FakeProcessGroup._create_internal
+    torch.distributed: Reducer Logger ProcessGroup.unbox _verify_params_across_processes
+    torch.distributed.distributed_c10d: rendezvous _new_process_group_helper(backend) _world.pg_backend_config
+    torch.distributed.launcher.api: launch_agent(config, entrypoint, args)
     """,
 )
 FORECASTS = Feature(

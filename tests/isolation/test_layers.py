@@ -22,10 +22,13 @@ def change(a, _): open(a, "r+").write("X")
 calls = {
     "write": lambda a, b: pathlib.Path(a).write_text(b), "append": append, "change": change,
     "read": lambda a, _: open(a).read(), "list": lambda a, _: sorted(os.listdir(a)),
-    "mkdir": lambda a, _: os.mkdir(a), "rmdir": lambda a, _: os.rmdir(a), "remove": lambda a, _: os.remove(a),
+    "mkdir": lambda a, _: os.mkdir(a), "rmdir": lambda a, _: os.rmdir(a),
+    "remove": lambda a, _: os.remove(a),
     "rmtree": lambda a, _: shutil.rmtree(a), "rename": os.rename, "symlink": os.symlink,
-    "copy": lambda a, b: os.path.isfile(a) and shutil.copy2(a, b), "touch": lambda a, _: pathlib.Path(a).touch(),
-    "truncate": lambda a, _: os.truncate(a, 1), "size": lambda a, _: os.path.isfile(a) and os.path.getsize(a),
+    "copy": lambda a, b: os.path.isfile(a) and shutil.copy2(a, b),
+    "touch": lambda a, _: pathlib.Path(a).touch(),
+    "truncate": lambda a, _: os.truncate(a, 1),
+    "size": lambda a, _: os.path.isfile(a) and os.path.getsize(a),
 }
 seen = []
 for name, *paths in json.load(sys.stdin):
@@ -38,8 +41,9 @@ print(json.dumps(seen))
 BARE = """
 import ctypes, os
 libc, here = ctypes.CDLL("libc.so.6"), -100
-for call in (("open", b"a", os.O_WRONLY | os.O_TRUNC), ("truncate", b"a", 0), ("unlink", b"a"), ("mkdir", b"new", 0o777),
-             ("rename", b"a", b"z"), ("chmod", b"a", 0), ("utime", b"a", None), ("chown", b"a", 1, 1)):
+for call in (("open", b"a", os.O_WRONLY | os.O_TRUNC), ("truncate", b"a", 0), ("unlink", b"a"),
+             ("mkdir", b"new", 0o777), ("rename", b"a", b"z"),
+             ("chmod", b"a", 0), ("utime", b"a", None), ("chown", b"a", 1, 1)):
     print(getattr(libc, call[0])(*call[1:]))
 """
 
@@ -89,7 +93,8 @@ def run(request, tmp_path, monkeypatch):
 def test_random_changes_look_as_they_would_on_a_copy(run, tmp_path):
     names = ["a", "b", "d", "e", "l", "n"]
     paths = [*names * 5, *(f"{first}/{second}" for first in "deln" for second in names), "d/d/b", "l/../a"]
-    kinds = "write append change read list mkdir rmdir remove rmtree rename rename symlink copy touch truncate size"
+    kinds = "write append change read list mkdir rmdir remove rmtree rename rename"
+    kinds += " symlink copy touch truncate size"
     for seed in range(12):
         draw = random.Random(seed)
         steps = [[draw.choice(kinds.split()), *draw.choices(paths, k=2)] for _ in range(60)]
@@ -108,7 +113,8 @@ def test_a_shell_script_works_in_the_directories_that_it_makes(run):
     script = """
         set -e; mkdir -p out/logs; cd out/logs; echo one > x; echo two | tee -a x >/dev/null; cd ../..
         mv d out/; rm -r e a; sed -i s/user/job/ b; cp -a out copy; ln -sfn copy l
-        printf '#!/bin/sh\\npwd -P' > l/go; chmod +x l/go; (cd l; ./go); cat l/logs/x b; echo; ls . l/d; find . -name b | sort
+        printf '#!/bin/sh\\npwd -P' > l/go; chmod +x l/go; (cd l; ./go)
+        cat l/logs/x b; echo; ls . l/d; find . -name b | sort
     """
     where, *lines = run("bash", "-c", script).split()
     assert where.endswith("/home/copy")
@@ -123,7 +129,7 @@ def test_a_program_that_passes_by_the_redirection_is_refused(run):
 
 
 def test_zeros_take_no_room(run):
-    code = "import os; f = open('a', 'wb'); f.write(b'x'); f.flush(); f.write(bytes(1 << 26)); f.write(b'y'); f.close()"
+    code = "import os; f = open('a', 'wb', 0); [*map(f.write, [b'x', bytes(1 << 26), b'y'])]"
     check = "; print(open('a', 'rb').read() == b'x' + bytes(1 << 26) + b'y', os.stat('a').st_blocks < 100)"
     assert run(sys.executable, "-Sc", code + check) == "True True\n"
 

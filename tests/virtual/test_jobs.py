@@ -18,7 +18,7 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 @pytest.fixture(autouse=True)
 def _at_home(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("TORCHEXT_CODEGEN", "triton")
 
 
@@ -32,7 +32,7 @@ def test_ranks_hear_each_other_and_a_pipelines_stages_are_found():
 
 
 def test_graphs_from_a_fake_group_give_eagers_losses_on_real_ranks(tmp_path):
-    """They are CPU graphs, so the stand-in node computes them, over gloo. It has ranks that were not traced."""
+    """They are CPU graphs, which the stand-in node computes. Some of its ranks were not traced."""
     job = [
         *TORCHRUN,
         "--nproc-per-node",
@@ -58,7 +58,7 @@ def test_graphs_from_a_fake_group_give_eagers_losses_on_real_ranks(tmp_path):
         assert compiled == pytest.approx(eager, rel=1e-5)
         assert len(set(eager)) == 3
     counts = json.loads(done.stdout)["stats"]
-    assert (counts["graph_misses"], counts["graph_hits"] >= 4 * 6) == ({}, True)
+    assert (counts["graph_misses"], counts["graph_hits"]) == ({}, 4 * (2 * 2 + 1 + 2))  # DDP has two pieces
 
 
 def test_the_gate_passes_ranks_that_were_not_traced_and_fails_another_layout():
@@ -83,7 +83,7 @@ def test_the_gate_passes_ranks_that_were_not_traced_and_fails_another_layout():
 
 LARGE = """
 import resource, sys, torch, safetensors.torch
-layers = torch.nn.Sequential(*(torch.nn.Linear(16384, 16384, bias=False) for _ in range(20)))  # 20 GiB, on the CPU
+layers = torch.nn.Sequential(*(torch.nn.Linear(16384, 16384, bias=False) for _ in range(20)))  # 20 GiB
 optimizer = torch.optim.AdamW(layers.bfloat16().cuda().float().parameters())
 torch.compile(layers[0])(layers(torch.empty(8, 16384, device="cuda"))).sum().backward()
 optimizer.step()

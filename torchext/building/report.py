@@ -46,7 +46,7 @@ class RunReport:
     @property
     def shortage(self) -> str:
         return (
-            f"it will not fit {self.profile}: its tensors take {self.peak_memory / _GIB:.1f} GiB at the peak, "
+            f"it will not fit {self.profile}: its tensors peak at {self.peak_memory / _GIB:.1f} GiB, "
             f"and one device has {self.memory // _GIB} GiB"
         )
 
@@ -54,10 +54,9 @@ class RunReport:
     def omission(self) -> str | None:
         if self.ending in ("", ENDED):
             return None
-        memory = (
-            ", and the memory that its optimizer's state takes beside a step's" if self.steps == 1 else ""
-        )
-        return f"the command was stopped; a longer run might add an evaluation, a short last batch or other sizes{memory}"
+        more = "an evaluation, a short last batch or other sizes"
+        more += ", and a second step needs more memory" if self.steps == 1 else ""
+        return f"the command was stopped; a longer run might add {more}"
 
 
 @dataclass(frozen=True)

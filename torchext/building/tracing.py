@@ -110,12 +110,8 @@ def _record(workload: Workload, role: Role, store: Store, codegen: Codegen, any_
 
     worker = Worker.current
     log = GraphLog(lambda: worker.timings, any_size)
-
-    def on_stock(name: str) -> None:
-        log.refusals.append(commands.refuse_stock_graph(name))
-
     with recording(store, codegen), Patches() as patches:
-        workload(other_backends.patch(patches, Backend(role, log=log), on_stock))
+        workload(other_backends.patch(patches, Backend(role, log=log)))
     return _Traced(log.entries, worker.notes, log.refusals, RunReport.alone(worker.profile, worker.peak))
 
 

@@ -1,4 +1,4 @@
-"""Starts a model or a command from a pack as a node would, on a virtual GPU with empty caches, and counts the misses."""
+"""Starts a source from a pack as a node would, on a virtual GPU with empty caches, and counts the misses."""
 
 import os
 import tempfile
@@ -84,7 +84,7 @@ def _start(pack: str, source: ModelSource) -> Start:
     # Profiles of one target share kernels, so one's miss must not become the other's hit.
     os.environ[settings.CACHE_DIR] = tempfile.mkdtemp()
     with commands.serve_from(pack), Patches() as patches:
-        source.run(other_backends.patch(patches, Backend(Role.VERIFY), commands.count_stock_graph))
+        source.run(other_backends.patch(patches, Backend(Role.VERIFY)))
     worker = Worker.current
     return Start(worker.profile, stats(), tuple(worker.notes), RunReport.alone(worker.profile, worker.peak))
 

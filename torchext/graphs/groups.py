@@ -19,7 +19,14 @@ from torchext.patching import Patches
 RANK = re.compile(r"rank(?: in process group (\d+))?")  # the conditions of an entry that this module writes
 _COLLECTIVE = re.compile(r"(_?c10d_functional(_autograd)?|_dtensor|symm_mem)\.")
 _CALL = re.compile(rf"^(?!\s*#).*\btorch\.ops\.{_COLLECTIVE.pattern}.*", re.MULTILINE)
-_LOGGERS = ("torch._logging", "torch._dynamo.utils", "torch._utils_internal", "torchext.", "logging")
+_LOGGERS = (
+    "torch._logging",
+    "torch._dynamo.utils",
+    "torch._dynamo.repro",
+    "torch._utils_internal",
+    "torchext.",
+    "logging",
+)
 
 
 def _registered() -> dict[str, Any]:

@@ -7,7 +7,7 @@ import hashlib
 import json
 import pickle
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -101,12 +101,17 @@ def pickler_class(stock: type, index: int | None) -> type:
     class Pickler(stock):  # type: ignore[misc]
         neutral: Callable[[str], str] | None = None  # how the first packs' keys changed each string
         is_earlier = False
+        guarded: Collection[str] = ()  # the symbols that are inputs, and so are in an entry's guards
 
         def persistent_id(self, value: Any) -> str | None:
             if type(value) is str and self.neutral:
                 return text if (text := self.neutral(value)) != value else None
             if type(value) is torch.memory_format and not self.is_earlier:
                 return str(value)  # pickle would name whichever module happened to import torch first
+            if type(value) is torch.SymInt and not self.is_earlier and (name := str(value)) in self.guarded:
+                return str(
+                    getattr(self, "_symint_name_map", {}).get(name, name)
+                )  # torch adds a number's value
             if callable(value) and not self.neutral and (code := users_code(value)):
                 return code
             return THE_GPU if is_the_gpu(value, index) else None

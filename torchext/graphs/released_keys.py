@@ -24,7 +24,7 @@ TOO_OLD = "an earlier torchext stored it under a key that misses what its code d
 
 
 def first_edition(details: Any, pickler: Any, place: Place, names: Sequence[str]) -> GraphKey:
-    """By its structure too, but with its groups' names, its rank, and pickle's name for a memory format."""
+    """By its structure too, but with its rank, its groups' names, and what `Pickler.is_earlier` keeps."""
     pickler.is_earlier, distributed = True, torch.distributed
     key = replace(make_key(details, pickler.dumps, place._replace(groups=()), names), edition=1)
     if distributed.is_available() and distributed.is_initialized() and inspection.has_collectives(details.gm):

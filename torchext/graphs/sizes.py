@@ -66,7 +66,7 @@ class Sizes:
 
     def _fits(self, hint: dict[str, Any]) -> bool:
         return _varying(hint) > _varying(self._inputs) and all(
-            theirs == ours or (theirs is None and ours > 1)  # torch specializes sizes of 0 and 1
+            theirs == ours or (theirs is None and ours not in (0, 1))  # torch specializes those
             for name, (sizes, _) in self._inputs.items()
             for ours, theirs in zip(sizes, hint[name][0], strict=True)
         )

@@ -33,8 +33,8 @@ class _Widened(BaseException):
 class Compilation:
     """`before_compile` is called once the graph may be compiled, before anything changes it.
 
-    A program that did not ask for our backend `is_stock`. Unless a pack was built from a command, its kernels may
-    be all that was recorded, so a miss must compile just what stock Inductor does.
+    A program that did not ask for our backend `is_stock`. Unless a pack was built from a command, its kernels
+    may be all that was recorded, so a miss must compile just what stock Inductor does.
     """
 
     def __init__(

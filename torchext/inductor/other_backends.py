@@ -8,15 +8,22 @@ from typing import Any
 from torchext._imports import when_imported
 from torchext.graphs.inspection import graph_name
 from torchext.inductor import stock
+from torchext.inductor.backend import Backend
+from torchext.inductor.role import Role
+from torchext.job.misses import LEFT_TO_INDUCTOR, Miss
 from torchext.needs import private
 from torchext.patching import Patches
 
 
-def patch(
-    patches: Patches, backend: Callable[..., Any], on_stock: Callable[[str], None]
-) -> Callable[..., Any]:
-    """Returns `backend`. `on_stock` gets the name of each graph that reaches Inductor by another way."""
+def patch(patches: Patches, backend: Backend) -> Callable[..., Any]:
+    """Returns `backend`. A graph that reaches Inductor by another way is a miss at the gate, or is noted."""
     depth = threading.local()
+
+    def on_stock(name: str) -> None:
+        if backend.role is Role.VERIFY:
+            Miss("graph", name, LEFT_TO_INDUCTOR, "it is compiled with no look-up").count()
+        else:
+            backend.log.refusals.append(f"the graph of {name} is not stored: it has a backend of its own")
 
     def nested(function: Callable[..., Any], is_stock: bool) -> Callable[..., Any]:
         @functools.wraps(function, updated=())

@@ -45,7 +45,7 @@ def _can_serve() -> bool:
 
 @functools.cache
 def _can_store() -> bool:
-    """Where torch cannot, its kernels are still served, and a program that asked for no more hears nothing."""
+    """Where torch cannot, kernels are still served, and a program that asked for no more hears nothing."""
     try:
         needs.GRAPHS.check()
     except MissingHookPoint:

@@ -64,6 +64,7 @@ class StoredGraph:
         )
 
     def make_key(self, details: Any, pickler: Any, names: Sequence[str]) -> str:
+        pickler.guarded = {str(each) for each in details.example_inputs if isinstance(each, torch.SymInt)}
         self._key = key = make_key(details, pickler.dumps, self._place, names)
         self._earlier = earlier = cache(lambda: first_edition(details, pickler, self._place, names))
         if key.stage == "graph":

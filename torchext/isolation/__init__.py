@@ -1,1 +1,1 @@
-"""Keeps a command that runs on a virtual GPU, and so computes nonsense, from the user's files and services."""
+"""Keeps a command on a virtual GPU, which computes nonsense, from the user's files and services."""

@@ -31,7 +31,7 @@ except OSError as error:
 
 
 class Isolation:
-    """`directory` is an empty one of ours. It and `ours` are written in place, and all runs share `shared`."""
+    """`directory` is ours, and empty. It and `ours` are written in place, and all runs share `shared`."""
 
     def __init__(
         self, directory: Path, ours: Iterable[Path], shared: Iterable[Path], *, is_optional: bool
@@ -69,7 +69,7 @@ class Isolation:
 
     def _find_lock(self, canary: Path, is_optional: bool) -> str | None:
         """The first under which a write really fails."""
-        reasons = []
+        reasons: list[str] = []
         for lock in LOCKS:
             try:
                 run_tool(
@@ -91,7 +91,7 @@ class Isolation:
         raise UnsupportedError(
             "this machine cannot keep the command from your files, and it would write zeros over checkpoints",
             evidence=reasons,
-            hint="use a kernel with Landlock or user namespaces, or pass --allow-writes to rely on redirection alone",
+            hint="use a kernel with Landlock or user namespaces; --allow-writes relies on redirection alone",
         )
 
 

@@ -29,7 +29,7 @@ ELSEWHERE = (
     *("srun", "sbatch", "salloc", "mpirun", "mpiexec", "flux", "qsub", "bsub", "ssh", "pdsh"),
     *("docker", "podman", "apptainer", "singularity", "enroot", "kubectl"),
 )
-ADVICE = "build inside the nodes' image, and give the command that each rank runs, with --nnodes and --nproc-per-node"
+ADVICE = "in the nodes' image, build the command that each rank runs, with --nnodes and --nproc-per-node"
 _HUB_WRITES = ("create_", "upload_", "delete_", "update_", "move_", "merge_", "preupload_", "super_squash_")
 
 

@@ -67,7 +67,7 @@ def install(patches: Patches) -> None:
         return storage
 
     def size(storage: Any) -> int:
-        return block.size if (block := memory.block_of(storage)) else stock_size(storage)  # type: ignore[no-any-return]
+        return block.size if (block := memory.block_of(storage)) else stock_size(storage)
 
     def resize_in_graph(tensor: Any, size: int) -> None:
         resize(tensor.untyped_storage(), size)

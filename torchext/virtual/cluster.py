@@ -49,6 +49,10 @@ class Cluster:
     def having(self, state: str) -> list[Run]:
         return [run for run in self.runs.values() if run.state == state]
 
+    def close(self) -> None:
+        for run in self.having("running"):
+            run.close()
+
     def advance(self) -> None:
         while len(self.having("over")) == len(self.runs) and (chosen := next(self._plan, None)) is not None:
             for rank in sorted(chosen):
@@ -179,8 +183,9 @@ def run_command(
         uploads.refuse_launchers(isolation.root / "bin")
         file = open_log(Path(command.log) if command.log else None)
         path = Path(stack.enter_context(file).name) if file else None
-        setting = Setting(command, isolation, pickle.dumps(serve), variables, file and Log(file))
-        stack.callback(lambda: [run.close() for cluster in clusters for run in cluster.having("running")])
+        setting = Setting(command, isolation, pickle.dumps(serve), variables, Log(file) if file else None)
+        for cluster in clusters:
+            stack.callback(cluster.close)
         while _start_runs(clusters, setting, parallel or usable_cores()):
             wait(
                 [source for each in clusters for run in each.having("running") for source in run.sources],
@@ -251,5 +256,5 @@ def _advice(run: Run, cluster: Cluster) -> str | None:
     ):
         return "a program that passes by libc, as static ones do, can write only under $TMPDIR here"
     if run.compiled and cluster.notes:
-        return f"a virtual GPU guesses at values; --steps {run.steps or 'N'} stops before code that needs real ones"
+        return f"values are guessed there; if that is the cause, --steps {run.steps or 'N'} stops before it"
     return None

@@ -20,6 +20,7 @@ from torchext.virtual import memory, messages
 from torchext.virtual.operators import replace
 from torchext.virtual.stand_ins import untraced
 
+_BACKEND = "virtual"
 _MOST_SENT = 64 << 20  # bytes
 _IN_PLACE = ("allreduce_", "allreduce_coalesced_", "reduce_")
 
@@ -87,7 +88,7 @@ def _exchange(name: str, given: dict[str, Any], group: Any, ranks: tuple[int, ..
         root = ranks[given["root_rank"]]
         _post(first[0], ranks) if root == me else _fetch(first[0], root, ranks)
     elif name in ("send", "recv_"):
-        peer = ranks[given.get("dst", given.get("src"))]
+        peer = ranks[given["dst" if name == "send" else "src"]]
         send(messages.Peer(peer))
         _post(first[0], (ranks, peer, given["tag"])) if name == "send" else _fetch(
             first[0], peer, (ranks, me, given["tag"])
@@ -137,13 +138,28 @@ def _kernel(schema: Any, *args: Any, **kwargs: Any) -> Any:
 
 @functools.cache
 def _members(group: Any) -> tuple[int, ...]:
-    return tuple(dist.get_process_group_ranks(group))
+    send(messages.Group(ranks := tuple(dist.get_process_group_ranks(group))))
+    return ranks
 
 
 def _fake_backend(options: Any, _: Any) -> Any:
-    send(messages.Group(tuple(options.global_ranks_in_group or range(options.group_size))))
     fake = torch._C._distributed_c10d.FakeProcessGroup
     return fake._create_internal(options.group_rank, options.group_size, fake.Options())
+
+
+def _faking(original: Any) -> Any:
+    """Only what is made is fake. The program is told the backend that it asked for."""
+    c10d = private("distributed.distributed_c10d")
+
+    def helper(size: int, rank: Any, ranks: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
+        send(messages.Group(()))
+        group, store = original(size, rank, ranks, _BACKEND, *args, **kwargs)
+        if store is not None:
+            c10d._world.pg_map[group] = backend, store
+            c10d._world.pg_backend_config[group] = str(c10d.BackendConfig(backend))
+        return group, store
+
+    return helper
 
 
 def _rendezvous(url: str, rank: int = -1, world_size: int = -1, **_: Any) -> Iterator[tuple[Any, int, int]]:
@@ -155,9 +171,8 @@ def install(patches: Patches) -> None:
     if not dist.is_available():
         return
     c10d = private("distributed.distributed_c10d")
-    for name in ("nccl", "gloo"):
-        c10d.Backend._ensure_backend_registered(name)
-        c10d.Backend._plugins[name.upper()] = c10d.Backend._BackendPlugin(_fake_backend, True)
+    dist.Backend.register_backend(_BACKEND, _fake_backend, extended_api=True, devices=["cpu", "cuda"])
+    patches.wrap(c10d, "_new_process_group_helper", _faking, needs=["backend"])
     patches.set(c10d, "rendezvous", _rendezvous)
     patches.set(dist, "Reducer", _Reducer)
     patches.set(dist, "Logger", _Reducer)

@@ -40,7 +40,9 @@ class Command:
             raise UsageError("a command is a list of strings")
         if not isinstance(given.get("ranks"), str | None):
             given["ranks"] = ",".join(map(str, given["ranks"]))
-        command = cls(tuple(map(os.fspath, words)), **{k: v for k, v in given.items() if v is not None})
+        command = cls(
+            tuple(os.fspath(word) for word in words), **{k: v for k, v in given.items() if v is not None}
+        )
         command._check()
         return command
 

@@ -2,7 +2,7 @@
 
 Its meta kernel gives the results' shapes. Where the inputs are small and known, its CPU kernel gives
 their values. Integers and truth values steer a program, so where those are not known they are guessed, in
-ways that agree with each other. Values are never invented for the compiler, which would build them into a graph.
+ways that agree with each other. No guess reaches the compiler, which would build it into a graph.
 """
 
 import collections
@@ -178,7 +178,7 @@ def _compute(operator: _Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def _choose(operator: _Operator, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: list[Any]) -> bool:
-    """Guesses indices that go round: experts get equal loads, and a token is none of those that end a text."""
+    """Guesses indices that go round: experts get equal loads, and a token is unlikely to end a text."""
     source, indices = args[0], outputs[-1]
     given = (
         dict(zip((argument.name for argument in operator.call._schema.arguments), args, strict=False))
@@ -236,7 +236,7 @@ def _affordable(tensors: list[Any]) -> bool:
 
 
 def _read(operator: _Operator, tensor: Any) -> Any:
-    """The values of `tensor`. The model's own code gets guesses or zeros for unknown ones, so that it goes on."""
+    """Its values. The model's own code gets guesses or zeros for unknown ones, so that it goes on."""
     if memory.is_known(tensor):
         return memory.values(tensor)
     if _is_compiling():

@@ -1,7 +1,7 @@
 """A large model that is made or loaded on the CPU takes no memory there either.
 
-Pages that nothing has written are free, and read as zeros. So once a process has had its allowance of weights,
-those that it initializes, copies or converts are left blank. They are bound for a GPU that would drop them.
+Pages that nothing has written are free, and read as zeros. So once a process has had its allowance,
+the weights that it initializes, copies or converts are left blank. The virtual GPU would drop them anyway.
 """
 
 import ctypes

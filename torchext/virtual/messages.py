@@ -56,7 +56,7 @@ class Graphs(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """One that `verify` looked up."""
+    """One that was looked up."""
 
     key: str
 
@@ -80,6 +80,8 @@ class Stop(NamedTuple):
 
 
 class Group(NamedTuple):
+    """Its members once it is used, and none when it is made."""
+
     ranks: tuple[int, ...]
 
 

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 from torchext._imports import when_imported
 from torchext.isolation import layers, uploads
+from torchext.needs import private
 from torchext.patching import Patches
 from torchext.processes import report_to, send
 from torchext.targets.installed import local_software
@@ -69,6 +70,9 @@ def start(is_torch_imported: bool = False) -> None:
     uploads.turn_off(_patches)
     layers.patch_safetensors(_patches)
 
+    # A module that it names would be imported within `import torch`, too early to see this GPU.
+    logs = None if is_torch_imported else os.environ.pop("TORCH_LOGS", None)
+
     def on_torch() -> None:
         from torchext.virtual import collectives, torchrun
 
@@ -77,6 +81,9 @@ def start(is_torch_imported: bool = False) -> None:
         collectives.install(_patches)
         when_imported("torch.distributed.launcher.api", lambda: torchrun.install(_patches, assignment.rank))
         _count_steps(worker)
+        if logs:
+            os.environ["TORCH_LOGS"] = logs
+            private("_logging")._init_logs()
 
     def on_triton() -> None:
         import torch  # noqa: F401

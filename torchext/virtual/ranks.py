@@ -1,6 +1,6 @@
 """Which ranks to trace: enough to meet each kind, by comparing what the traced ones compile.
 
-A rank is a point in a mesh. A box of the mesh whose opposite corners compile the same is taken to be of one kind.
+A rank is a point in a mesh. A box whose opposite corners compile the same is taken to be of one kind.
 """
 
 import itertools

@@ -1,4 +1,4 @@
-"""One execution of a user's command, as one rank on one profile: its processes, its output and its messages."""
+"""One execution of a user's command, as one rank on one profile: its processes, output and messages."""
 
 import collections
 import os
@@ -84,7 +84,11 @@ class Run:
             setting.serve,
         )
         (directory / "assignment").write_bytes(pickle.dumps(assignment))
-        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        streams: dict[str, Any] = {
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.STDOUT,
+        }
         words, environ = setting.isolation.command(setting.command.words), self._environment(setting)
         self.process = self._resources.enter_context(supervised(words, env=environ, **streams))
         self._output = [self.process.stdout]
@@ -163,7 +167,7 @@ class Run:
         return [redact(line.decode(errors="replace"))[:300] for line in self._tail]
 
     def kill(self) -> None:
-        """Also those of its processes that have left its group, as daemons and some launchers' children do."""
+        """Also those of its processes that have left its group, as daemons do."""
         mark = os.fsencode(f"{messages.ASSIGNMENT}={self._directory}/")
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)

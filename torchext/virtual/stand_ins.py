@@ -1,4 +1,4 @@
-"""Streams, events, generators and graphs of the virtual GPU. torch's own would ask the runtime, or do not exist."""
+"""Streams, events, generators and graphs of the virtual GPU. torch's own would ask the runtime."""
 
 import contextlib
 from collections.abc import Callable

@@ -44,13 +44,14 @@ def _load(source: ModelSource) -> Model:
         Worker.current.note("the config asks for quantization; the model was traced without it")
     if options.decode and not model.can_generate():
         raise UsageError(f"{type(model).__name__} cannot decode", hint="choose another with --model-class")
-    batches, lengths = listed(options.batch_sizes) or [1], listed(options.seq_lens) or [None]
+    batches = listed(options.batch_sizes) or [1]
+    lengths: list[int | None] = [*listed(options.seq_lens)] or [None]
 
     def inputs(sizes: Iterable[tuple[int, int | None]]) -> Iterator[Inputs]:
         return (((), example_inputs(model, *size, options)) for size in dict.fromkeys(sizes))
 
     def in_ranges() -> Iterator[Inputs]:
-        """Each range in full, beside the other's ends. From the top, so that kernels are tuned for large sizes."""
+        """Each range in full, beside the other's ends. Downwards, so that kernels suit large sizes."""
         all_batches, all_lengths = (sizes[::-1] for sizes in options.ranges)
         return inputs(
             [

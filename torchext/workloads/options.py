@@ -58,7 +58,7 @@ class SourceOptions:
 
     @property
     def ranges(self) -> tuple[Sequence[int], Sequence[int]]:
-        """The batch sizes and the lengths of which any may come first. A prompt may have any that leaves room."""
+        """The batch sizes and lengths of which any may come first. A prompt has any that leaves room."""
         batches, lengths = (
             sorted({size for each in sizes if isinstance(each, range) for size in each})
             for sizes in (self.batch_sizes, self.seq_lens)

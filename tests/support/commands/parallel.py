@@ -1,4 +1,4 @@
-"""Trains a small model as the arguments say, on DEVICE. It prints its losses, eager's and then the compiled ones."""
+"""Trains a small model as the arguments say, on DEVICE, and prints its eager and its compiled losses."""
 
 import json
 import os
@@ -15,8 +15,13 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 DEVICE = os.environ.get("DEVICE", "cuda")
 
 
+class Model(nn.Sequential):
+    def forward(self, x):  # Dynamo skips torch's own under DDP
+        return self[1](self[0](x))
+
+
 def ddp(model, compile_):
-    return compile_(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01))
+    return compile_(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1))
 
 
 def fsdp(model, compile_):
@@ -39,8 +44,8 @@ def tensor(model, compile_):
 
 def losses(parallelize, compile_):
     torch.manual_seed(0)
-    block = nn.Sequential(nn.Linear(64, 128, bias=False), nn.ReLU(), nn.Linear(128, 64, bias=False))
-    model = parallelize(nn.Sequential(nn.Embedding(16, 64), block).to(DEVICE), compile_)
+    block = nn.Sequential(nn.Linear(64, 4096, bias=False), nn.ReLU(), nn.Linear(4096, 64, bias=False))
+    model = parallelize(Model(nn.Embedding(16, 64), block).to(DEVICE), compile_)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5, foreach=False)
     for step in range(3):
         loss = model(
@@ -54,8 +59,10 @@ def losses(parallelize, compile_):
 
 if __name__ == "__main__":
     if DEVICE == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+        dist.init_process_group("nccl", device_id=device)  # groups are then split, and named by a hash
+    else:
+        dist.init_process_group("gloo")
     found = {
         name: [[*losses(globals()[name], how)] for how in (lambda x: x, torch.compile)]
         for name in sys.argv[1:]

@@ -1,4 +1,4 @@
-"""Four ranks, in two stages of a pipeline, that use what others tell them. It compiles one kernel for each stage."""
+"""Ranks in two stages of a pipeline use what others tell them. Each stage has a kernel of its own."""
 
 import os
 import pathlib

@@ -14,7 +14,7 @@ model = torch.nn.Sequential(torch.nn.Linear(4096, 4096, bias=False), torch.nn.Re
 optimizer = torch.optim.AdamW(model.parameters())
 compiled, step = torch.compile(model), torch.compile(lambda: optimizer.step(), backend="eager")
 for number in range(int(sys.argv[1])) if sys.argv[1:] else itertools.count():
-    compiled(torch.empty(32768, 4096, device="cuda")).sum().backward()
+    compiled(torch.empty(8192, 4096, device="cuda")).sum().backward()
     step()
     optimizer.zero_grad()
     print("step", number + 1)

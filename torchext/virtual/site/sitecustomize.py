@@ -1,4 +1,4 @@
-"""First on the PYTHONPATH of a command that is being prebuilt. It then runs the sitecustomize that it hides."""
+"""First on the PYTHONPATH of a command that is being prebuilt. It also runs the one that it hides."""
 
 import importlib
 import importlib.util

@@ -1,0 +1,61 @@
+"""In a process of a user's command: every graph goes to one backend, and the build hears of each compile."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torchext._imports import when_imported
+from torchext.inductor.role import Role
+from torchext.needs import private
+from torchext.patching import Patches
+from torchext.processes import send
+from torchext.serving import hook
+from torchext.virtual import messages
+from torchext.virtual.worker import Worker
+
+_patches = Patches()
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    send(messages.Compiling(True))
+    try:
+        yield
+    finally:
+        send(messages.Compiling(False))
+
+
+def watch(role: Role, any_size: bool) -> None:
+    def join_dynamo() -> None:
+        from torchext.inductor import other_backends
+        from torchext.inductor.backend import Backend
+        from torchext.inductor.stored_graph import GraphLog
+
+        log = GraphLog(lambda: Worker.current.timings, any_size)
+
+        def telling(original: Any) -> Any:
+            @contextmanager
+            def install_callbacks(*args: Any, **kwargs: Any) -> Iterator[None]:
+                with _compiling(), original(*args, **kwargs):
+                    try:
+                        yield
+                    finally:
+                        send(messages.Graphs(log.entries, log.refusals))
+                        log.entries, log.refusals = [], []
+
+            return install_callbacks
+
+        Backend.replacement = other_backends.patch(_patches, Backend(role, log=log))
+        # Dynamo enters this for each frame, and AOTAutograd for a backward that it compiles late.
+        _patches.wrap(private("_dynamo.callback").callback_handler, "install_callbacks", telling)
+
+    def announcing(original: Any) -> Any:
+        def look_up(request: Any) -> Any:
+            send(messages.Kernel(request.identity.key))
+            return original(request)
+
+        return look_up
+
+    _patches.wrap(hook.active(), "look_up", announcing)
+    _patches.wrap(hook.active(), "compile", _compiling())
+    when_imported("torch._dynamo", join_dynamo)
