@@ -9,10 +9,11 @@ import pytest
 import torchext
 from support import tools
 from torchext import runners, settings
-from torchext.building.report import BuildReport, KernelReport, SliceReport
+from torchext.building.report import BuildReport, KernelReport, RunReport, SliceReport
 from torchext.cli.main import COMMANDS, build_parser
 from torchext.job.misses import Miss
 from torchext.job.stats import Stats
+from torchext.virtual.command import Command
 from torchext.workloads import SourceOptions
 
 FUNCTIONS = {
@@ -25,17 +26,20 @@ FUNCTIONS = {
 }
 CLASSES = ["BuildError", "FatKernel", "StrictMiss", "TorchextError", "UnsupportedError", "UsageError"]
 FIELDS = {
-    BuildReport: "profiles targets codegen kernels graphs notes output cache seconds",
+    BuildReport: "profiles targets codegen kernels graphs notes output cache seconds runs log",
+    RunReport: "profile peak_memory memory world_size ranks steps ending",
+    Command: "words steps idle nnodes nproc_per_node gpus ranks any_size allow_writes log",
     KernelReport: "name key slices rejections",
     SliceReport: "size producer built",
     Stats: "hits builds misses graph_hits graph_misses details",
     Miss: "kind name reason detail",
     SourceOptions: "dtype batch_sizes seq_lens dynamic mode inference_mode train autocast optimizer decode "
-    "model_class trust_remote_code options",
+    "model_class trust_remote_code options any_size",
 }
 MODEL = (
     "--dtype --dynamic --mode --option --inference-mode --train --autocast --optimizer --batch-size "
-    "--seq-len --decode --model-class --trust-remote-code"
+    "--seq-len --decode --model-class --trust-remote-code "
+    "--steps --idle --nnodes --nproc-per-node --gpus --ranks --allow-writes --any-size --log"
 )
 FLAGS = {
     "build": f"--arch -o --output --codegen -j --jobs --ray --shard {MODEL} --lds --wave-size",

@@ -1,4 +1,4 @@
-"""Whole jobs, each of which starts torch many times. `.ci/run` runs them."""
+"""Whole jobs, each of which starts torch many times."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from support import tools
 from support.fake_hip import MI300X
 from support.node import RocmNode
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 COMMANDS = tools.TESTS / "support/commands"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 

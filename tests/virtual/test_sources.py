@@ -188,9 +188,10 @@ def test_each_family_gets_the_inputs_of_its_processor(hub, name, expected):
 
 
 def test_decoding_gives_a_prefill_graph_and_one_step_over_a_static_cache(hub):
-    prefill, step = inputs(hub["decode"])
+    prefill, step, any_prefill, *_ = inputs(hub["decode"])
     assert ((2, 8), "int64") in prefill
     assert {((2, 1), "int64"), ((2, 2, 32, 16), "bfloat16")} <= set(step)
+    assert ((2, 30), "int64") in any_prefill  # then come all other lengths, from the longest
     assert hub["decode"]["notes"] == []
 
 

@@ -1,22 +1,19 @@
 """What each process of a user's command does in place of a node's hook: it records, or it looks up."""
 
-from contextlib import ExitStack
-
 from torchext.building.compilers import count_compilers
 from torchext.compiler.codegen import Codegen
 from torchext.inductor.enabling import Hook, enable
 from torchext.inductor.role import Role
+from torchext.patching import Patches
 from torchext.serving import hook
 from torchext.store import Store
 from torchext.virtual import compiles
 
-_for_good = ExitStack()
-
 
 def record(store: Store, codegen: Codegen, any_size: bool) -> None:
-    from torchext.virtual.recording import recording
+    from torchext.virtual import recording
 
-    _for_good.enter_context(recording(store, codegen))
+    recording.record(Patches(), store, codegen)
     compiles.watch(Role.BUILD, any_size)
 
 

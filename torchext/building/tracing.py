@@ -106,11 +106,12 @@ def _record(workload: Workload, role: Role, store: Store, codegen: Codegen, any_
     from torchext.inductor import other_backends
     from torchext.inductor.backend import Backend
     from torchext.inductor.stored_graph import GraphLog
-    from torchext.virtual.recording import recording
+    from torchext.virtual import recording
 
     worker = Worker.current
     log = GraphLog(lambda: worker.timings, any_size)
-    with recording(store, codegen), Patches() as patches:
+    with Patches() as patches:
+        recording.record(patches, store, codegen)
         workload(other_backends.patch(patches, Backend(role, log=log)))
     return _Traced(log.entries, worker.notes, log.refusals, RunReport.alone(worker.profile, worker.peak))
 

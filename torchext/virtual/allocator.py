@@ -81,8 +81,8 @@ def install(patches: Patches) -> None:
 
 
 def check(profile: Profile) -> None:
-    before = torch.cuda.memory_allocated()
     tensor = torch.empty(1000, device="cuda")
-    taken = torch.cuda.memory_allocated() - before
+    block: Any = memory.block_of(tensor.untyped_storage())
+    taken = block.size
     del tensor
-    expect("the memory taken, and left", (taken, torch.cuda.memory_allocated() - before), (4096, 0))
+    expect("the memory taken, and left", (taken, block.size), (4000, 0))

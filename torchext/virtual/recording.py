@@ -6,8 +6,7 @@ the program launches it through Triton, which needs the machine code.
 
 import copy
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -30,17 +29,14 @@ _HEURISTICS = "_inductor.runtime.triton_heuristics"
 _MOST_REGISTERS = 512  # that a wave of any target can have
 
 
-@contextmanager
-def recording(store: Store, codegen: Codegen) -> Iterator[None]:
+def record(patches: Patches, store: Store, codegen: Codegen) -> None:
     def join_inductor() -> None:
         needs.VIRTUAL_GPU.check()
         patches.wrap(private(_HEURISTICS).CachingAutotuner, "precompile", recorder.deferring)
 
     recorder = _Recorder(store, codegen=codegen)
-    with Patches() as patches:
-        hook.serve(patches, recorder)
-        patches.on_undo(when_imported(f"torch.{_HEURISTICS}", join_inductor))
-        yield
+    hook.serve(patches, recorder)
+    patches.on_undo(when_imported(f"torch.{_HEURISTICS}", join_inductor))
 
 
 class _Recorder(KernelServer):
