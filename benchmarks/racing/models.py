@@ -2,6 +2,7 @@
 
 import os
 import resource
+import sys
 import time
 from functools import partial
 
@@ -15,6 +16,19 @@ def prebuild(model, archs, output=None, codegen="triton"):
     started = time.perf_counter()
     torchext.prebuild(model, archs, output, codegen=codegen)
     return {"seconds": time.perf_counter() - started}
+
+
+def prebuild_ranks(script, nodes):
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes",
+        str(nodes),
+        "--nproc-per-node",
+        "8",
+    ]
+    return prebuild([*launcher, script], "mi300x")
 
 
 def compile_each(model, archs):

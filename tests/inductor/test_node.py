@@ -125,13 +125,21 @@ def test_other_profile_of_the_target_misses_the_graph_and_tunes_for_itself(recor
     assert run["timings"] > 0
 
 
+def own_backend(gm, inputs):
+    """Its graphs are not served."""
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(gm, inputs)
+
+
 def record_over_warm_inductor():
     from torch._dynamo.utils import counters
 
-    cold = train(0, "inductor", constant=False)  # a virtual GPU's constants do not enter Inductor's cache
+    # A virtual GPU's constants do not enter Inductor's cache.
+    cold = train(0, own_backend, constant=False)
     assert list(Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).rglob("*.best_config"))
     with torchext.enable():
-        warm = train(0, "inductor", constant=False)
+        warm = train(0, own_backend, constant=False)
     assert counters["inductor"]["fxgraph_cache_hit"] == 2
     return cold, warm
 
@@ -155,11 +163,12 @@ def compile_in_pool():
     earlier = AsyncCompile.process_pool()
     with torchext.enable():
         AsyncCompile.wait_pool_ready()
-        run = train(0, "inductor")
+        run = train(0, own_backend)
         served_here = [event for event in journal._process.events if event[1] == "kernel"]
         return run, served_here, AsyncCompile.process_pool() is earlier
 
 
+@pytest.mark.long
 def test_running_pool_is_restarted_and_served(recorded):
     run, served_in_parent, same_pool = on_node(compile_in_pool, env={settings.PACKS: str(recorded[1])})
     assert not same_pool

@@ -51,7 +51,7 @@ def pack(tmp_path_factory):
 def started(pack):
     node = RocmNode(pack.parent, [MI250] * 5 + [MI300X] * 3)
     # Torch caches no graph that names a stream, so that program gets its kernels alone.
-    others = ("inference:inductor", "side_stream:inductor", "kernels_alone")
+    others = ("inference:inductor", "side_stream:own", "kernels_alone")
     return node, node.start(*BUILDS, *others, pack=pack, env={"DEVICE": 5})
 
 
@@ -59,6 +59,7 @@ def test_inference_training_and_cuda_graphs_start_under_strict(started):
     node, outcomes = started
     assert_served(outcomes)
     assert outcomes["inference"]["graphs"] == 2 * 2  # on each side of a break: first shapes, then dynamic
+    assert outcomes["inference:inductor"]["graphs"] == 2 * 2
     assert outcomes["lowered:train:overhead"]["graphs"] == 2  # its forward and its backward
     assert node.calls("hipGraphLaunch")
 
@@ -76,7 +77,7 @@ def reductions(node):
 def test_the_pack_and_its_winners_serve_any_figure_for_registers(pack, started):
     # So few that Inductor adds configs to the reduction, whichever compiler built it.
     scant = RocmNode(pack.parent, [MI300X._replace(registers=8192)])
-    outcomes = scant.start("inference:inductor", "inference", pack=pack, env={"TORCHEXT_ENABLE": 1})
+    outcomes = scant.start("inference:own", "inference", pack=pack, env={"TORCHEXT_ENABLE": 1})
     assert_served(outcomes)
     assert reductions(scant) > reductions(started[0])
     assert scant.calls("hipEventElapsedTime")
@@ -105,6 +106,7 @@ def test_a_broken_hip_is_reported_as_itself(pack):
     assert outcome["misses"] == []
 
 
+@pytest.mark.long
 def test_a_torch_that_lacks_what_a_feature_needs_costs_a_warning_and_that_feature(pack):
     features = ("GRAPHS", "WINNERS", "COMPILE_PROCESSES", "WARM_RECORDING", "AOTI_KERNELS", "DEFAULT_BACKEND")
     outcomes = RocmNode(pack.parent, [MI300X]).start(

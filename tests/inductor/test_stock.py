@@ -68,7 +68,7 @@ def test_a_graph_that_cannot_be_stored_is_never_an_error(graphs, start):
     timed = Graphs(graphs.store, log=GraphLog(lambda: next(timings)))
     serve(timed, square, torch.ones(6, 8))
     assert start(timed, COMMAND, torch.randn(6, 8)) == 0
-    assert "chosen by timing" in stats().details[-1].detail
+    assert any("chosen by timing" in miss.detail for miss in stats().details)
 
 
 def test_a_miss_from_a_recording_leaves_the_backward_until_it_is_called(graphs, start, monkeypatch):

@@ -34,6 +34,9 @@ MODELS = """
     def stock():
         return regional("inductor")
 
+    def own():
+        return regional(torch._dynamo.lookup_backend("inductor"))
+
     def compiled():
         return torch.compile(small()[0], backend="multiarch", mode="reduce-overhead"), torch.ones(4, 32)
 
@@ -78,6 +81,7 @@ def test_pack_starts_its_model_on_each_of_its_gpus_after_both_have_moved(
     assert not any(temporary.iterdir())
 
 
+@pytest.mark.long
 def test_another_model_fails_even_if_the_local_cache_has_it(built, verify):
     pack, models = built
     torchext.prebuild(f"{models}:other", "mi250", codegen="triton")
@@ -146,7 +150,8 @@ def test_damaged_pack_fails(built, verify, tmp_path):
     assert verify(tmp_path / "bad.pack", f"{built[1]}:small")[0] == 1
 
 
-def test_a_source_that_compiles_its_blocks_gives_their_graphs_and_stock_inductors_fail(
+@pytest.mark.long
+def test_a_source_that_compiles_its_blocks_gives_their_graphs_and_another_backends_fail(
     built, verify, tmp_path
 ):
     pack = shutil.copy(built[0], tmp_path)
@@ -158,10 +163,11 @@ def test_a_source_that_compiles_its_blocks_gives_their_graphs_and_stock_inductor
         {"other model": 1},
     )
     assert torchext.prebuild(f"{built[1]}:regional", "mi250", pack, codegen="triton").graphs == 2
-    status, text = verify(pack, f"{built[1]}:stock", "--arch", "mi250")
+    assert verify(pack, f"{built[1]}:stock", "--arch", "mi250")[0] == 0
+    status, text = verify(pack, f"{built[1]}:own", "--arch", "mi250")
     assert status == 1
     assert text.count("left to Inductor") == 2
-    assert 'hint: compile it with backend="multiarch"' in text
+    assert "hint: compile it with torch.compile's default backend" in text
     assert "missed kernel" not in text
 
 

@@ -1,7 +1,6 @@
 """The manual's commands, run where this machine can and parsed where it cannot."""
 
 import ast
-import json
 import re
 import shlex
 import sys
@@ -9,8 +8,9 @@ import sys
 import pytest
 
 from support import tools
-from support.fake_hip import MI300X, FakeNode
-from torchext.cli.main import build_parser
+from support.fake_hip import MI300X
+from support.node import RocmNode
+from torchext.cli.main import parse
 
 ROOT = tools.TESTS.parent
 PAGES = [ROOT / "README.md", ROOT / "ARCHITECTURE.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -39,7 +39,7 @@ def section(page, title):
 def test_every_example_is_well_formed_and_every_link_leads_somewhere(page):
     text = page.read_text()
     for _, arguments in commands(text):
-        assert build_parser(arguments[0]).parse_args(arguments).command_name == arguments[0]
+        assert parse(arguments[0], arguments).command_name == arguments[0]
     for block in blocks(text, "python"):
         ast.parse(block)
     for file, anchor in re.findall(
@@ -60,43 +60,25 @@ def test_the_example_of_one_kernel_runs(tmp_path):
 
 SERVE = """
 import torch
-from support import fake_hip
 from support.kernels import scale
 
-fake_hip.activate()
-scale[(1,)](torch.zeros(64), 64, BLOCK=64)
+x = torch.compile(lambda x: x.sin())(torch.empty(64, device="cuda"))
+scale[(1,)](x, 64, BLOCK=64)
 """
 
 
 @pytest.mark.slow
 def test_a_fleet_goes_from_build_to_roll_out(tmp_path, monkeypatch):
-    """With a tiny model of the same family, a folder for the bucket, and a node that only records."""
-    config = {
-        "model_type": "gpt2",
-        "architectures": ["GPT2LMHeadModel"],
-        "n_layer": 1,
-        "n_embd": 64,
-        "n_head": 2,
-    }
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    """As written, with a folder for the bucket, on the stand-in node."""
     (tmp_path / "serve.py").write_text(SERVE)
     (tmp_path / "bucket").mkdir()
     monkeypatch.chdir(tmp_path)
-    node = FakeNode(tmp_path, [MI300X])
-    stand_ins = {
-        "hf:distilbert/distilgpt2": f"hf:{tmp_path}",
-        "s3://fleet/packs": f"file://{tmp_path}/bucket",
-    }
-    stand_ins |= {"/packs/model.pack": "model.pack", "python serve.py": f"{sys.executable} serve.py"}
-    text = "".join(section("docs/fleet.md", title) for title in ("3", "4", "5", "Record")).replace(
-        " --strict --", " --"
+    machine, node = RocmNode(tmp_path, []), RocmNode(tmp_path, [MI300X])
+    text = "".join(section("docs/fleet.md", title) for title in ("3", "4", "5", "Record"))
+    text = text.replace("s3://fleet/packs", f"file://{tmp_path}/bucket").replace(
+        "python ", f"{sys.executable} "
     )
-    for written, ours in stand_ins.items():
-        text = text.replace(written, ours)
     for variables, arguments in commands(text):
-        on_node = node.environ if arguments[0] == "run" else {}
-        done = tools.torchext(
-            *arguments, env={**on_node, **variables, "XDG_STATE_HOME": str(tmp_path / "state")}
-        )
-        assert done.returncode == 0, (arguments, done.stderr)
-    assert "scale" in tools.torchext("inspect", "recorded.pack", "--arch", "mi250").stdout
+        where = node if arguments[0] == "run" else machine
+        where.torchext(*arguments, env={**variables, "XDG_STATE_HOME": tmp_path / "state"})
+    assert "scale" in machine.torchext("inspect", "recorded.pack", "--arch", "mi250").stdout

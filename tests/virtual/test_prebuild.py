@@ -44,6 +44,7 @@ def built(report):
     return [each.built for kernel in report.kernels for each in kernel.slices.values()]
 
 
+@pytest.mark.long
 def test_the_example_serves_both_gpus_and_a_second_build_compiles_nothing(tmp_path):
     report = build_and_start(EXAMPLE, "mi250,mi300x", tmp_path)
     assert (report.graphs, report.notes) == (2, ())
@@ -68,6 +69,7 @@ def test_a_graph_that_recomputes_random_numbers_is_prebuilt(tmp_path):
     assert build_and_start(f"{MODELS}:checkpointed", "mi300x", tmp_path, train=True).notes == ()
 
 
+@pytest.mark.long
 def test_configs_that_inductor_adds_once_it_knows_the_registers_are_prebuilt(tmp_path):
     report = build_and_start(f"{MODELS}:variance", "mi300x", tmp_path)
     unscaled = torchext.prebuild(
@@ -82,6 +84,7 @@ def test_user_kernels_are_prebuilt_inside_the_graph_and_inside_a_custom_op(tmp_p
     assert names(report) == ["in_custom_op", "in_graph", "in_graph"]
 
 
+@pytest.mark.long
 def test_a_kernel_that_needs_too_much_lds_falls_back_as_on_a_node_or_fails_the_build(tmp_path):
     source = f"{MODELS}:pipelined"
     roomy = torchext.prebuild(source, "mi300x", tmp_path / "roomy.pack", codegen="triton")

@@ -105,17 +105,21 @@ def _run(arguments: list[str], as_json: bool) -> Result:
     if chosen is not None and chosen not in COMMANDS:
         guess = nearest(chosen, COMMANDS)
         raise UsageError(f"unknown command {chosen!r}", hint=f"torchext {guess or '--help'}")
+    args = parse(chosen, arguments)
+    args.json = as_json
+    with redirect_stdout(sys.stderr) if as_json else nullcontext():
+        result: Result = import_module(f"torchext.cli.{chosen}").run(args)
+    return result
+
+
+def parse(chosen: str | None, arguments: list[str]) -> argparse.Namespace:
+    """The user's own command, where `chosen` takes one, becomes `words`."""
     words = None
     if chosen in _TAKE_A_COMMAND and "--" in arguments:
         at = arguments.index("--")
         if _is_command(arguments[at + 1 :]):
             arguments, words = arguments[:at], arguments[at + 1 :]
-    args = build_parser(chosen).parse_args(arguments)
-    args.words = words
-    args.json = as_json
-    with redirect_stdout(sys.stderr) if as_json else nullcontext():
-        result: Result = import_module(f"torchext.cli.{chosen}").run(args)
-    return result
+    return build_parser(chosen).parse_args(arguments, argparse.Namespace(words=words))
 
 
 def _is_command(words: list[str]) -> bool:

@@ -1,7 +1,7 @@
 """Factories for `torchext build`, and an ordinary program that runs them: programs.py NAME[:FLAG...] ...
 
-The flags are train, autocast, overhead, ck, inductor, and the name of a feature in `needs` that this torch
-is to lack. DEVICE picks the GPU. For each program it prints what was looked up, warned of or raised.
+The flags are train, autocast, overhead, ck, inductor, own, and the name of a feature in `needs` that this
+torch is to lack. DEVICE picks the GPU. For each program it prints what was looked up, warned of or raised.
 """
 
 import json
@@ -127,6 +127,7 @@ def serve(name, *flags):
     if "ck" in flags:  # the CUDA wheel cannot be set to it
         torch._C._get_rocm_fa_preferred_backend = lambda: torch._C._ROCmFABackend.Ck
     backend = "inductor" if "inductor" in flags else "multiarch"
+    backend = torch._dynamo.lookup_backend("inductor") if "own" in flags else backend  # gets kernels alone
     compiled = torch.compile(model, backend=backend, mode="reduce-overhead" if "overhead" in flags else None)
     for arguments in 3 * (inputs if isinstance(inputs, list) else [(inputs,)]):
         autocast = torch.autocast("cuda", torch.bfloat16) if "autocast" in flags else nullcontext()
