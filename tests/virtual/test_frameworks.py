@@ -53,6 +53,7 @@ def test_it_starts_a_node_under_strict(tmp_path, monkeypatch, package, script, a
     assert (counts["details"], counts["graph_hits"]) == ([], gated["graph_hits"])
     peak = int(done.stderr.rpartition("peak ")[2].split()[0])
     print(f"forecast {gated['run']['peak_memory']}, and the node's {peak}")
+    assert gated["run"]["peak_memory"] == pytest.approx(peak, rel=0.1)
 
 
 @pytest.mark.skipif(
@@ -63,7 +64,8 @@ def test_it_starts_a_node_under_strict(tmp_path, monkeypatch, package, script, a
     [
         "llama3 llama3_debugmodel --parallelism.tensor_parallel_degree 2",
         "llama3 llama3_debugmodel --parallelism.pipeline_parallel_degree 2 --training.disable_cuda_graphs",
-        "deepseek_v3 deepseek_v3_debugmodel --parallelism.expert_parallel_degree 4 --training.disable_cuda_graphs",
+        "deepseek_v3 deepseek_v3_debugmodel --parallelism.expert_parallel_degree 4 "
+        "--training.disable_cuda_graphs",
     ],
 )
 def test_torchtitan_as_128_ranks(tmp_path, monkeypatch, layout):

@@ -27,6 +27,7 @@ _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _ONLY_METADATA = {"set_", "as_strided_", "is_set_to", "is_pinned"}
 _OVERWRITING = {"copy_", "fill_", "zero_"}
 _UNINITIALIZED = {"empty", "empty_strided"}
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_scaled_mm"}
 _CHOOSING = {"argmax", "argmin", "max", "min", "topk", "multinomial"}
 
 
@@ -98,6 +99,8 @@ def _compute(operator: _Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
     inputs = [leaf for leaf in tree_leaves((args, kwargs)) if memory.is_virtual(leaf)]
     index = kwargs["device"].index if kwargs.get("device") else inputs[0].device.index
     written = operator.written(args, kwargs)
+    if operator.name in _PRODUCTS:
+        memory.take_workspace(index)
     originals: dict[int, tuple[Any, Any]] = {}
 
     def call(convert: Callable[[Any], Any], device: str) -> Any:

@@ -14,6 +14,7 @@ from torchext.patching import Patches, expect
 from torchext.processes import send
 from torchext.targets import Profile
 from torchext.virtual import memory
+from torchext.virtual.properties import current_properties
 from torchext.virtual.stand_ins import GUESSED_TIME
 from torchext.virtual.worker import Worker
 
@@ -26,6 +27,9 @@ def _run(kernel: Any, *args: Any, **kwargs: Any) -> None:
     """A launch compiles every candidate, if that is not done yet, and then only picks among them."""
     if not kernel.launchers:
         kernel.precompile()
+    if not hasattr(kernel, "has_run") and max(len(kernel.launchers), len(kernel.configs or ())) > 1:
+        memory.allocate_storage(current_properties().L2_cache_size)  # as timing does, to flush that cache
+    kernel.has_run = True
     del kernel.launchers[1:]
     if kernel.inductor_meta.get("coordinate_descent_tuning"):
         Worker.current.note("coordinate descent follows timings; only its starting configs are prebuilt")

@@ -105,6 +105,16 @@ def allocate_storage(size: int, index: int | None = None) -> Any:
     return allocate([size], [1], torch.uint8, index).untyped_storage()
 
 
+def take_workspace(index: int) -> None:
+    """The first matrix product on a device does, for good."""
+    if index not in Worker.current.workspaces:
+        try:
+            size = torch.backends.cuda.cublas_workspace_size()
+        except (AttributeError, RuntimeError):  # only a recent ROCm build can say
+            size = 32 << 20
+        Worker.current.workspaces[index] = allocate_storage(size, index)
+
+
 def is_virtual(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_cuda
 

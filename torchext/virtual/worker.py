@@ -18,6 +18,7 @@ class Worker:
     reads: Counter[str] = field(default_factory=Counter)  # the same, by place
     gpus: int = 8  # all that torch's stand-in device guard offers
     peak: int = 0  # the most bytes that one GPU's tensors have taken
+    workspaces: dict[int, object] = field(default_factory=dict)  # the BLAS library's, by device
 
     current: ClassVar["Worker"]
 

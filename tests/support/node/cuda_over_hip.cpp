@@ -56,6 +56,8 @@ hipError_t current_properties(hipDeviceProp_t* properties) {
 
 extern "C" {
 
+int cudaPointerGetAttributes(nv::cudaPointerAttributes* out, const void*) { return *out = {}, 0; }  // nothing is pinned
+
 int cudaGetDeviceProperties(nv::cudaDeviceProp* out, int device) {
   hipDeviceProp_t in;
   if (const hipError_t status = hipGetDeviceProperties(&in, device)) return status;

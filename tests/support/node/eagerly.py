@@ -1,6 +1,6 @@
 """Runs a script on the stand-in node with eager operators that compute, and prints its allocator's peak.
 
-Programs branch on masks and token numbers. The node's memory is the host's, so the CPU's kernels can work on it.
+Programs branch on masks and token numbers. The node's memory is the host's, so the CPU can work on it.
 """
 
 import runpy
@@ -24,7 +24,7 @@ _LEFT = (
     "_fused_sdp",
     "view",
 )
-_LEFT += ("_fused_adam", "_foreach", "_reshape_alias", "unfold")
+_LEFT += ("_fused_adam", "_foreach", "_reshape_alias", "unfold", "_scaled_dot", "mm", "addmm", "bmm")
 
 
 def on_host(tensor):
@@ -41,17 +41,27 @@ def on_host(tensor):
 
 @torch.compiler.disable
 def compute(operator, stock, *args, **kwargs):
-    """The node's own kernel allocates. The CPU's then fills in the values, if it can."""
-    before = tree_map_only(torch.Tensor, lambda tensor: on_host(tensor).clone(), (args, kwargs))
-    result = stock.call_boxed(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs)
+    """Results come from the node's own allocator. Where the CPU cannot, the node's kernel gives shapes."""
+    aliases = {}
+
+    def alias(tensor):
+        made = on_host(tensor)
+        aliases[id(made)] = made, tensor
+        return made
+
+    def on_device(value):
+        if id(value) in aliases:
+            return aliases[id(value)][1]
+        on_host(
+            made := torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="cuda")
+        ).copy_(value)
+        return made
+
     try:
-        values = operator(*before[0], **before[1])
+        hosted = tree_map_only(torch.Tensor, alias, (args, kwargs))
+        return tree_map_only(torch.Tensor, on_device, operator(*hosted[0], **hosted[1]))
     except (RuntimeError, IndexError):
-        return result
-    for tensor, value in zip(*(each if isinstance(each, tuple) else [each] for each in (result, values))):
-        if isinstance(tensor, torch.Tensor) and tensor.shape == value.shape:
-            on_host(tensor).copy_(value)
-    return result
+        return stock.call_boxed(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs)
 
 
 if __name__ == "__main__":
@@ -60,6 +70,8 @@ if __name__ == "__main__":
     for name in {"aten::copy_", *torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")}:
         if name.startswith("aten::") and not name.removeprefix("aten::").startswith(_LEFT):
             operator = torch._library.utils.lookup_op(name)
+            if any(argument.name == "device" for argument in operator._schema.arguments):
+                continue
             kernel = partial(compute, operator, torch.library.get_kernel(name, "CUDA"))
             library.m.impl(name, torch._C.DispatchKey.CUDA, kernel, False)
     del sys.argv[0]

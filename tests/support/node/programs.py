@@ -98,10 +98,10 @@ def stand_in_for_libraries():
         found = like(image, image, weight), like(weight, image, weight), weight.new_empty(gradient.size(1))
         return tuple(tensor if wanted else None for tensor, wanted in zip(found, rest[-1], strict=True))
 
-    def attention(*args, **kwargs):
+    def attention(operator, *args, **kwargs):
         with FakeTensorMode() as mode:
             fakes = tree_map_only(torch.Tensor, mode.from_tensor, args)
-            found = torch.ops.aten._scaled_dot_product_flash_attention(*fakes, **kwargs)
+            found = operator(*fakes, **kwargs)
         return tree_map_only(
             torch.Tensor,
             lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="cuda"),
@@ -115,7 +115,9 @@ def stand_in_for_libraries():
     library = torch.library.Library("aten", "IMPL")
     library.impl("convolution", forward, "CUDA")
     library.impl("convolution_backward", backward, "CUDA")
-    library.impl("_scaled_dot_product_flash_attention", attention, "CUDA")
+    for kind in ("flash", "efficient"):
+        for name in (f"_scaled_dot_product_{kind}_attention{half}" for half in ("", "_backward")):
+            library.impl(name, partial(attention, getattr(torch.ops.aten, name)), "CUDA")
     return library
 
 
