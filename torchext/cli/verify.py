@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> Result:
         *(f"  problem: {problem}" for problem in problems),
         "",
         *_counts(starts),
-        *(line for start in starts for line in _remarks(start)),
+        *(line for start in starts for line in _remarks(start, command is not None)),
         "",
         f"{'passed' if ok else 'FAILED'}: {source.label} {_outcome(starts)}",
         "The GPU was virtual.",
@@ -104,7 +104,7 @@ def _counts(starts: list["Start"]) -> list[str]:
     return table(("GPU", "target", "graphs hit", "missed", "kernels hit", "missed"), rows, left=2)
 
 
-def _remarks(start: "Start") -> Iterator[str]:
+def _remarks(start: "Start", by_command: bool) -> Iterator[str]:
     from torchext.cli.build import describe_run
 
     misses, name = grouped(start.stats.details), start.profile.name
@@ -115,7 +115,7 @@ def _remarks(start: "Start") -> Iterator[str]:
     if len(misses) > _MISSES_SHOWN:
         yield f"{name}: and {len(misses) - _MISSES_SHOWN} more misses"
     if misses:  # the first is the cause of most others
-        yield f"{name}: hint: {cure(start.stats.details[0], name)}"
+        yield f"{name}: hint: {cure(start.stats.details[0], name, by_command)}"
     yield from (f"{start.profile.name}: not checked: {note}" for note in start.notes)
 
 

@@ -49,13 +49,15 @@ def explain(
     def in_form_of(other: GraphKey) -> GraphKey:
         return key if other.edition == key.edition else earlier() if other.stage else first or key
 
-    found = min((list(differences(in_form_of(other), other)) for other in near), key=_distance)
+    found = min(
+        (list(differences(in_form_of(other), other, store.has_command)) for other in near), key=_distance
+    )
     if not found:
         return graph_miss(misses.NEVER_SEEN, "another process has only just stored it")
     return graph_miss(found[0].reason, "; ".join(miss.detail for miss in found))
 
 
-def differences(here: GraphKey, stored: GraphKey) -> Iterator[Miss]:
+def differences(here: GraphKey, stored: GraphKey, by_command: bool = False) -> Iterator[Miss]:
     """The most telling difference comes first."""
     for name, build in here.builds.items():
         if build != stored.builds.get(name):
@@ -71,7 +73,7 @@ def differences(here: GraphKey, stored: GraphKey) -> Iterator[Miss]:
     # A setting such as autocast changes the graph as well, and is then the cause.
     weights = {item.name for item in here.described if "_parameters[" in item.name}
     is_related = here.family == stored.family or any(item.name in weights for item in stored.described)
-    if is_related and (choices := list(known_choices(here.options, stored.options))):
+    if is_related and (choices := list(known_choices(here.options, stored.options, by_command))):
         yield graph_miss(misses.OTHER_OPTION, "; ".join(choices))
         return
     options = list(other_options(here.options, stored.options))

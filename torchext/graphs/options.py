@@ -22,8 +22,19 @@ _ECHOES = {
 Options = Mapping[str, str]
 
 
-def known_choices(here: Options, stored: Options) -> Iterator[str]:
+def known_choices(here: Options, stored: Options, by_command: bool = False) -> Iterator[str]:
     """Those of a build's flags that differ, and the precision. Each changes much else in a key."""
+    if by_command:  # which has no such flags
+        readers = {
+            "grad mode": _gradients,
+            "the mode": _mode,
+            "autocast": _autocast,
+            "matmul precision": _precision,
+        }
+        for what, read in readers.items():
+            if read(here) != read(stored):
+                yield f"{what} is {read(here) or 'unset'} here, and was {read(stored) or 'unset'}"
+        return
     if (grad := here.get("grad_enabled")) != stored.get("grad_enabled"):
         yield (
             "gradients are on here, and it was built without --train; add that, or run under torch.no_grad()"
@@ -52,6 +63,10 @@ def other_options(here: Options, stored: Options) -> Iterator[str]:
             yield f"{shown} is {value} here, and was {was}"
         else:
             yield f"{shown} {'is new' if was == 'unset' else 'is gone' if value == 'unset' else 'differs'}"
+
+
+def _gradients(options: Options) -> str:
+    return "on" if options.get("grad_enabled") == "True" else "off"
 
 
 def _mode(options: Options) -> str:

@@ -20,7 +20,6 @@ from torchext.inductor.role import Role
 from torchext.inductor.stored_graph import GraphLog, StoredGraph
 from torchext.job.misses import UNSTORABLE, Miss
 from torchext.needs import private
-from torchext.store.provenance import COMMAND
 
 if TYPE_CHECKING:
     from torchext.serving.server import KernelServer
@@ -52,8 +51,7 @@ class Compilation:
         self._name, self._names = inspection.graph_name(), inspection.input_names(gm)
         indices = inspection.gpu_indices(gm, inputs)
         self._place = Place(profiles_of_devices(indices), indices[0] if len(indices) == 1 else None)
-        made = (each for pack in server.store.packs for each in pack.manifest.origin.contributions)
-        self._as_stock = is_stock and role is Role.NODE and not any(each.kind == COMMAND for each in made)
+        self._as_stock = is_stock and role is Role.NODE and not server.store.has_command
         self._store, self._log = server.store, log
 
         def excused(reason: str) -> bool:

@@ -160,7 +160,7 @@ class StoredGraph:
             raise StrictMiss(
                 f"the graph of {self._name} would have to be compiled for {self._place.profiles[0].name}",
                 evidence=[f"{miss.reason}: {miss.detail}"],
-                hint=cure(miss, self._place.profiles[0].name),
+                hint=cure(miss, self._place.profiles[0].name, self._server.store.has_command),
             )
         if self._key:
             note_miss(self._key.prefix)

@@ -74,7 +74,9 @@ _CURES = {
 }
 
 
-def cure(miss: Miss, gpu: str) -> str:
+def cure(miss: Miss, gpu: str, by_command: bool = False) -> str:
+    if by_command and _RECORD in _CURES[miss.reason]:
+        return "build this job's own command until it gets here; --any-size helps where sizes vary"
     return _CURES[miss.reason].format(gpu=gpu)
 
 

@@ -109,7 +109,7 @@ class KernelServer:
             raise StrictMiss(
                 f"{name} is not prebuilt for this GPU ({target}): {reason}",
                 evidence=[detail],
-                hint=cure(miss, target),
+                hint=cure(miss, target, self.store.has_command),
             )
 
     def _build(self, request: KernelRequest) -> Bundle | None:

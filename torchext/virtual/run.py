@@ -3,6 +3,7 @@
 import collections
 import os
 import pickle
+import re
 import secrets
 import shutil
 import signal
@@ -30,6 +31,7 @@ from torchext.virtual import messages, native
 from torchext.virtual.command import Command
 from torchext.virtual.properties import DEVICE_COUNT
 
+_COLOUR = re.compile(rb"\x1b\[[\d;]*m")
 _LINES_SHOWN = 20
 _LONGEST_LINE = 1 << 16
 
@@ -164,7 +166,7 @@ class Run:
             self._log.write(b"".join(b"[%s] %s\n" % (self.name.encode(), line) for line in lines))
 
     def last_lines(self) -> list[str]:
-        return [redact(line.decode(errors="replace"))[:300] for line in self._tail]
+        return [redact(_COLOUR.sub(b"", line).decode(errors="replace"))[:300] for line in self._tail]
 
     def kill(self) -> None:
         """Also those of its processes that have left its group, as daemons do."""
