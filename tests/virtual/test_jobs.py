@@ -58,7 +58,7 @@ def test_graphs_from_a_fake_group_give_eagers_losses_on_real_ranks(tmp_path):
         assert compiled == pytest.approx(eager, rel=1e-5)
         assert len(set(eager)) == 3
     counts = json.loads(done.stdout)["stats"]
-    assert (counts["graph_misses"], counts["graph_hits"]) == ({}, 4 * (2 * 2 + 1 + 2))  # DDP has two pieces
+    assert (counts["graph_misses"], counts["graph_hits"]) == ({}, 4 * (3 * 2 + 1 + 2))  # DDP has three pieces
 
 
 def test_the_gate_passes_ranks_that_were_not_traced_and_fails_another_layout():
