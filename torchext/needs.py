@@ -231,6 +231,7 @@ COMMANDS = Feature(
     torch._C: _distributed_c10d.FakeProcessGroup._create_internal
     torch.distributed: Reducer Logger ProcessGroup.unbox _verify_params_across_processes
     torch.distributed.distributed_c10d: rendezvous _new_process_group_helper(backend) _world.pg_backend_config
+    torch.distributed: _register_comm_hook _register_builtin_comm_hook
     torch.distributed.launcher.api: launch_agent(config, entrypoint, args)
     """,
 )

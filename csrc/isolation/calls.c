@@ -43,7 +43,9 @@ EXPORT int lstat(const char* path, struct stat* status) { return fstatat(AT_FDCW
 #define VERSION __attribute__((unused)) int version
 EXPORT int __xstat(VERSION, const char* path, struct stat* status) { return stat(path, status); }
 EXPORT int __lxstat(VERSION, const char* path, struct stat* status) { return lstat(path, status); }
-EXPORT int __fxstatat(VERSION, int at, const char* path, struct stat* status, int flags) { return fstatat(at, path, status, flags); }
+EXPORT int __fxstatat(VERSION, int at, const char* path, struct stat* status, int flags) {
+  return fstatat(at, path, status, flags);
+}
 ALIAS(stat64, stat) ALIAS(lstat64, lstat) ALIAS(fstatat64, fstatat)
 ALIAS(__xstat64, __xstat) ALIAS(__lxstat64, __lxstat) ALIAS(__fxstatat64, __fxstatat)
 
@@ -77,10 +79,18 @@ static long ask(long call, const char* path, bool follow, void* second, size_t t
   FIND(AT_FDCWD, path, follow, -1);
   return syscall(call, real, second, third, fourth);
 }
-EXPORT ssize_t listxattr(const char* path, char* names, size_t size) { return ask(SYS_listxattr, path, true, names, size, 0); }
-EXPORT ssize_t llistxattr(const char* path, char* names, size_t size) { return ask(SYS_llistxattr, path, false, names, size, 0); }
-EXPORT ssize_t getxattr(const char* path, const char* name, void* value, size_t size) { return ask(SYS_getxattr, path, true, (char*)name, (size_t)value, size); }
-EXPORT ssize_t lgetxattr(const char* path, const char* name, void* value, size_t size) { return ask(SYS_lgetxattr, path, false, (char*)name, (size_t)value, size); }
+EXPORT ssize_t listxattr(const char* path, char* names, size_t size) {
+  return ask(SYS_listxattr, path, true, names, size, 0);
+}
+EXPORT ssize_t llistxattr(const char* path, char* names, size_t size) {
+  return ask(SYS_llistxattr, path, false, names, size, 0);
+}
+EXPORT ssize_t getxattr(const char* path, const char* name, void* value, size_t size) {
+  return ask(SYS_getxattr, path, true, (char*)name, (size_t)value, size);
+}
+EXPORT ssize_t lgetxattr(const char* path, const char* name, void* value, size_t size) {
+  return ask(SYS_lgetxattr, path, false, (char*)name, (size_t)value, size);
+}
 EXPORT int statfs(const char* path, struct statfs* status) { return ask(SYS_statfs, path, true, status, 0, 0); }
 ALIAS(statfs64, statfs)
 
@@ -109,7 +119,9 @@ EXPORT int execve(const char* path, char* const words[], char* const variables[]
   return syscall(SYS_execve, runnable(path, (char[PATH_MAX]){0}), words, variables);
 }
 EXPORT int execv(const char* path, char* const words[]) { return execve(path, words, environ); }
-EXPORT int execvp(const char* path, char* const words[]) { return LIBC(execvp)(runnable(path, (char[PATH_MAX]){0}), words); }
+EXPORT int execvp(const char* path, char* const words[]) {
+  return LIBC(execvp)(runnable(path, (char[PATH_MAX]){0}), words);
+}
 
 EXPORT int posix_spawn(pid_t* pid, const char* path, const posix_spawn_file_actions_t* actions,
                        const posix_spawnattr_t* attributes, char* const words[], char* const variables[]) {
@@ -340,5 +352,7 @@ EXPORT int renameat2(int from_at, const char* from, int to_at, const char* to, u
   }
   return move_by_copy(&place, &target);
 }
-EXPORT int renameat(int from_at, const char* from, int to_at, const char* to) { return renameat2(from_at, from, to_at, to, 0); }
+EXPORT int renameat(int from_at, const char* from, int to_at, const char* to) {
+  return renameat2(from_at, from, to_at, to, 0);
+}
 EXPORT int rename(const char* from, const char* to) { return renameat(AT_FDCWD, from, AT_FDCWD, to); }

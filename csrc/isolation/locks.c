@@ -53,7 +53,8 @@ EXPORT int torchext_lock_by_landlock(const char** writable) {
   long version = syscall(LANDLOCK_CREATE_RULESET, NULL, 0, 1);
   uint64_t rights = WRITE_FILE | REMOVE_AND_MAKE | (version > 1 ? REFER : 0) | (version > 2 ? TRUNCATE : 0);
   int ruleset = version < 0 ? -1 : syscall(LANDLOCK_CREATE_RULESET, &rights, sizeof rights, 0);
-  if (ruleset < 0 || allow(ruleset, "/proc", rights) || allow(ruleset, "/dev", rights & (WRITE_FILE | TRUNCATE))) return -1;
+  uint64_t in_place = rights & (WRITE_FILE | TRUNCATE);
+  if (ruleset < 0 || allow(ruleset, "/proc", in_place) || allow(ruleset, "/dev", in_place)) return -1;
   while (*writable) {
     if (allow(ruleset, *writable++, rights)) return -1;
   }

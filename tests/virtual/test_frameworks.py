@@ -17,7 +17,7 @@ TITAN = os.environ.get("TORCHEXT_TEST_TITAN")  # a checkout, for its tokenizer a
 
 
 def gate(machine, directory, flags, job):
-    pack, env = directory / "job.pack", {"XDG_STATE_HOME": directory / "state"}
+    pack, env = directory / "job.pack", {"XDG_STATE_HOME": directory / "state", "TORCHEXT_CODEGEN": "triton"}
     built = machine.torchext(
         "build", "--arch", "mi250,mi300x", "-o", pack, *flags, "--", *job, env=env, timeout=3600
     )

@@ -79,6 +79,10 @@ def rank_here(condition: str, names: Sequence[str]) -> str:
     return str(torch.distributed.get_rank(None if number is None else registered[names[int(number)]]))
 
 
+def _module(frame: Any) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
 @contextmanager
 def watching_ranks(names: Sequence[str], asked: set[str]) -> Iterator[None]:
     """Adds a condition to `asked` whenever the compiler asks for a rank, as bucketing collectives does."""
@@ -87,12 +91,10 @@ def watching_ranks(names: Sequence[str], asked: set[str]) -> Iterator[None]:
     def watched(original: Any) -> Any:
         def rank(group: Any) -> Any:
             frame, about = sys._getframe(1), group
-            while frame.f_back and frame.f_globals["__name__"].startswith(
-                "torch.distributed.distributed_c10d"
-            ):
+            while frame.f_back and _module(frame).startswith("torch.distributed.distributed_c10d"):
                 about = frame.f_locals["group"] if frame.f_code.co_name == "get_rank" else about
                 frame = frame.f_back
-            if threading.get_ident() == thread and not frame.f_globals["__name__"].startswith(_LOGGERS):
+            if threading.get_ident() == thread and not _module(frame).startswith(_LOGGERS):
                 asked.add(f"rank in process group {groups.index(about)}" if about in groups else "rank")
             return original(group)
 

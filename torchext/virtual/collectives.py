@@ -18,7 +18,7 @@ from torchext.patching import Patches
 from torchext.processes import ask, send
 from torchext.virtual import memory, messages
 from torchext.virtual.operators import replace
-from torchext.virtual.stand_ins import untraced
+from torchext.virtual.stand_ins import nothing, untraced
 
 _BACKEND = "virtual"
 _MOST_SENT = 64 << 20  # bytes
@@ -57,16 +57,13 @@ def _is_sent(tensor: Any) -> bool:
 
 
 def _post(tensor: Any, channel: Any) -> None:
-    if _is_sent(tensor):
-        values = _host(tensor)
-        data = (
-            None
-            if values is None
-            else values.detach().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
-        )
-        send(
-            messages.Post(dist.get_rank(), channel, data and (data, tensor.is_cpu or memory.is_known(tensor)))
-        )
+    if not _is_sent(tensor):
+        return
+    posted = None
+    if (values := _host(tensor)) is not None and tensor.numel():
+        data = values.detach().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+        posted = data, tensor.is_cpu or memory.is_known(tensor)
+    send(messages.Post(dist.get_rank(), channel, posted))
 
 
 def _fetch(tensor: Any, sender: int, channel: Any) -> None:
@@ -84,20 +81,20 @@ def _exchange(name: str, given: dict[str, Any], group: Any, ranks: tuple[int, ..
     if "barrier" in name:
         if ranks[0] == 0:
             ask(messages.Fetch(me, 0, messages.Barrier(ranks)))
+    elif name == "send":
+        send(messages.Peer(peer := ranks[given["dst"]]))
+        _post(first[0], (ranks, peer, given["tag"]))
+    elif name == "recv_":
+        send(messages.Peer(peer := ranks[given["src"]]))
+        _fetch(first[0], peer, (ranks, me, given["tag"]))
+    elif name in ("broadcast_", "scatter_") and (root := ranks[given["root_rank"]]) != me:
+        _fetch(first[0], root, ranks if name == "broadcast_" else (ranks, me))
     elif name == "broadcast_":
-        root = ranks[given["root_rank"]]
-        _post(first[0], ranks) if root == me else _fetch(first[0], root, ranks)
-    elif name in ("send", "recv_"):
-        peer = ranks[given["dst" if name == "send" else "src"]]
-        send(messages.Peer(peer))
-        _post(first[0], (ranks, peer, given["tag"])) if name == "send" else _fetch(
-            first[0], peer, (ranks, me, given["tag"])
-        )
-    elif name == "scatter_" and (root := ranks[given["root_rank"]]) != me:
-        _fetch(first[0], root, (name, ranks, me))
+        _post(first[0], ranks)
     elif name == "scatter_":
         for rank, part in zip(ranks, second, strict=True):
-            _put(first[0], _host(part)) if rank == me else _post(part, (name, ranks, rank))
+            _post(part, (ranks, rank))
+        _put(first[0], _host(second[group.rank()]))
     elif name in _IN_PLACE:
         is_sum = given["reduce_op"].op() == int(dist.ReduceOp.SUM)
         for tensor in first:
@@ -176,7 +173,8 @@ def install(patches: Patches) -> None:
     patches.set(c10d, "rendezvous", _rendezvous)
     patches.set(dist, "Reducer", _Reducer)
     patches.set(dist, "Logger", _Reducer)
-    patches.set(dist, "_verify_params_across_processes", lambda *_: None)
+    for name in ("_verify_params_across_processes", "_register_comm_hook", "_register_builtin_comm_hook"):
+        patches.set(dist, name, nothing)
     for name in torch._C._dispatch_get_all_op_names():
         schema = name.startswith("c10d::") and torch._library.utils.lookup_op(name)._schema
         if schema and any(argument.name == "process_group" for argument in schema.arguments):

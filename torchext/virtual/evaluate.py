@@ -87,11 +87,8 @@ def evaluate(name: Any, /, *args: Any, **kwargs: Any) -> Any:
             return _resize(args[0], _meta(args[0]).resize_(*args[1:], **kwargs))
         if operator.name == "copy_" and not args[0].is_cuda:
             values = _read(operator, args[1])
-            return (
-                args[0]
-                if not memory.has_values(args[1]) and host_weights.blank(args[0])
-                else args[0].copy_(values)
-            )
+            is_done = not memory.has_values(args[1]) and host_weights.blank(args[0])
+            return args[0] if is_done else args[0].copy_(values)
         return _compute(operator, operator.with_tensors(args), kwargs)
 
 
@@ -152,18 +149,11 @@ def _compute(operator: _Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
 
     is_known, is_given = all_read(memory.is_known), all_read(memory.has_values)
     steers = not (any(t.is_floating_point() or t.is_complex() for t in outputs) or _is_compiling())
-    if (
-        operator.name in _CHOOSING
-        and not (is_given and operator.has_values)
-        and _choose(operator, args, kwargs, outputs)
-    ):
+    is_open = operator.name in _CHOOSING and not (is_given and operator.has_values)
+    if is_open and _choose(operator, args, kwargs, outputs):
         return results
-    if (
-        (is_given or steers)
-        and operator.has_values
-        and (outputs or written)
-        and _affordable([*inputs, *outputs])
-    ):
+    is_wanted = (is_given or steers) and operator.has_values and (outputs or written)
+    if is_wanted and _affordable([*inputs, *outputs]):
         try:
             computed = call(values, "cpu")
         except (RuntimeError, IndexError):
@@ -183,10 +173,8 @@ def _compute(operator: _Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
 def _choose(operator: _Operator, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: list[Any]) -> bool:
     """Guesses indices that go round: experts get equal loads, and a token is unlikely to end a text."""
     source, indices = args[0], outputs[-1]
-    given = (
-        dict(zip((argument.name for argument in operator.call._schema.arguments), args, strict=False))
-        | kwargs
-    )
+    names = (argument.name for argument in operator.call._schema.arguments)
+    given = dict(zip(names, args, strict=False)) | kwargs
     is_value = operator.name in ("max", "min") and "dim" not in given
     if is_value or _is_compiling() or not (source.dim() and source.numel() and memory.is_small(indices)):
         return False

@@ -96,7 +96,10 @@ def start(is_torch_imported: bool = False) -> None:
         _install(["launches"])
         startup.check(worker)
 
-    on_torch() if is_torch_imported else when_imported("torch", on_torch)
+    if is_torch_imported:
+        on_torch()
+    else:
+        when_imported("torch", on_torch)
     when_imported("triton", on_triton)
     when_imported("torch._inductor.async_compile", on_inductor)
 
