@@ -20,17 +20,35 @@ LAYERS = (
         "isolation",
     ),
     *("targets", "bundle", "store", "job", "needs", "compiler", "loader", "serving", "graphs", "inductor"),
-    *("virtual", "workloads", "building", "_backend", "_autoload", "runners", "wheels", "doctor", "cli"),
+    *(
+        "virtual",
+        "servers",
+        "workloads",
+        "_autoload",
+        "runners",
+        "building",
+        "_backend",
+        "wheels",
+        "doctor",
+        "cli",
+    ),
     "__main__",
 )
-USE_TORCHS_INTERNALS = ("graphs/", "inductor/", "virtual/", "workloads/calling.py", "workloads/placement.py")
+USE_TORCHS_INTERNALS = (
+    "graphs/",
+    "inductor/",
+    "virtual/",
+    "servers/",
+    "workloads/calling.py",
+    "workloads/placement.py",
+)
 PUBLIC_TRITON = re.compile(
     r"triton(\.language(\.extra(\.libdevice)?)?|\.(jit|cdiv|Config|TritonError|__version__))?"
 )
 USE_TRITONS_INTERNALS = {
     *(f"compiler/{name}.py" for name in ("direct", "fingerprint", "lowering", "options", "request", "trace")),
     *(f"serving/{name}.py" for name in ("compiled_kernel", "server", "triton_patches")),
-    *("compiler/library_names.py", "compiler/variables.py", "virtual/driver.py"),
+    *("compiler/library_names.py", "compiler/variables.py", "virtual/driver.py", "virtual/variants.py"),
 }
 LISTED = set(re.findall(r"\w+", (Path(__file__).parents[1] / "torchext/needs.py").read_text("utf-8")))
 
@@ -67,7 +85,7 @@ def fault(file: str, name: str) -> str | None:
         return "a private name of torch outside the files listed for them"
     if of_triton and file not in USE_TRITONS_INTERNALS:
         return "an internal name of Triton outside the files listed for them"
-    is_patched = package == "patched" and layer != "isolation"  # that one patches other libraries
+    is_patched = package == "patched" and layer not in ("isolation", "servers")  # those patch other libraries
     if (of_torch or of_triton or is_patched) and not LISTED.issuperset(rest):
         return "needs.py does not list it"
     return None

@@ -34,12 +34,15 @@ def autoload() -> None:
 def _enable() -> None:
     from torchext import enable, settings
     from torchext.errors import StrictMiss, TorchextError
+    from torchext.inductor.role import Role
     from torchext.job.journal import warn_once
+    from torchext.servers import joining
     from torchext.serving import hook
 
     try:
         if hook.active() is None and settings.flag(settings.ENABLE):
             enable()
+        joining.join(Role.NODE)
     except TorchextError as error:
         if settings.flag(settings.STRICT):
             # This runs inside an import, and libraries go on without Triton if that raises an Exception.

@@ -201,7 +201,7 @@ VIRTUAL_GPU = Feature(
     torch._C: _ensureCUDADeviceGuardSet _get_sdp_priority_order _dynamo.guards._empty_strided_cuda
     torch.cuda: Event Stream default_generators graphs._cuda_isCurrentStreamCapturing _CudaDeviceProperties
     torch.cuda: _cached_device_count _cudart _exchange_device _maybe_exchange_device _initialized
-    torch.cuda: _is_in_bad_fork
+    torch.cuda: _is_in_bad_fork _device_count_amdsmi
     torch: version.cuda version.hip library._impls library.get_kernel _library.utils.lookup_op
     torch._dynamo: exc.BackendCompilerFailed maybe_mark_dynamic utils.common_constant_types utils.counters
     torch._inductor.compile_fx: cudagraphify(model)
@@ -233,6 +233,15 @@ COMMANDS = Feature(
     torch.distributed.distributed_c10d: rendezvous _new_process_group_helper(backend) _world.pg_backend_config
     torch.distributed: _register_comm_hook _register_builtin_comm_hook
     torch.distributed.launcher.api: launch_agent(config, entrypoint, args)
+    """,
+)
+VLLM_GRAPHS = Feature(
+    "vLLM compiles its graphs as usual",
+    """
+    torch._dynamo: guards.CheckFunctionManager(f_code, output_graph) package.SystemInfo.check_compatibility
+    torch._inductor: codecache.torch_key config.save_config_portable
+    torch._inductor.scheduler: Scheduler.speedup_by_combo_kernel
+    torch._functorch.config: save_config_portable
     """,
 )
 FORECASTS = Feature(

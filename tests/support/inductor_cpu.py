@@ -9,8 +9,8 @@ from torch._subclasses import FakeTensorMode
 from torchext import stats
 from torchext.inductor import backend as backends
 from torchext.inductor import compilation
+from torchext.inductor.outcome import GraphLog
 from torchext.inductor.role import Role
-from torchext.inductor.stored_graph import GraphLog
 from torchext.patching import Patches
 from torchext.serving import hook
 from torchext.serving.server import KernelServer

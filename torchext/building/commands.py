@@ -5,6 +5,7 @@ from torchext.compiler.codegen import Codegen
 from torchext.inductor.enabling import Hook, enable
 from torchext.inductor.role import Role
 from torchext.patching import Patches
+from torchext.servers import joining
 from torchext.serving import hook
 from torchext.store import Store
 from torchext.virtual import compiles
@@ -14,12 +15,12 @@ def record(store: Store, codegen: Codegen, any_size: bool) -> None:
     from torchext.virtual import recording
 
     recording.record(Patches(), store, codegen)
-    compiles.watch(Role.BUILD, any_size)
+    joining.join(Role.BUILD, compiles.watch(Role.BUILD, any_size))
 
 
 def look_up(pack: str) -> None:
     serve_from(pack)
-    compiles.watch(Role.VERIFY, any_size=False)
+    joining.join(Role.VERIFY, compiles.watch(Role.VERIFY, any_size=False))
 
 
 def serve_from(pack: str) -> Hook:

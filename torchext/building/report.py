@@ -23,6 +23,7 @@ class RunReport:
     ranks: tuple[int, ...] = (0,)  # those that were traced
     steps: int = 0  # of its optimizer
     ending: str = ""  # for a command
+    requests: int = 0  # that a server answered
 
     @classmethod
     def alone(cls, profile: Profile, peak: int) -> "RunReport":
@@ -30,13 +31,15 @@ class RunReport:
 
     @classmethod
     def of(cls, cluster: Cluster) -> "RunReport":
-        runs = cluster.runs.values()
+        runs, served = cluster.runs.values(), cluster.runs[0].served
+        ended = f"it answered {served.requests} requests {served.what}" if served else ENDED
         return replace(
             cls.alone(cluster.profile, cluster.peak),
             world_size=cluster.world.size if cluster.world else 1,
             ranks=tuple(sorted(cluster.runs)),
             steps=max(run.steps for run in runs),
-            ending=next((run.ending for run in runs if run.ending), ENDED),
+            ending=next((run.ending for run in runs if run.ending), ended),
+            requests=served.requests if served else 0,
         )
 
     @property
@@ -52,7 +55,7 @@ class RunReport:
 
     @property
     def omission(self) -> str | None:
-        if self.ending in ("", ENDED):
+        if self.ending in ("", ENDED) or self.requests:
             return None
         more = "an evaluation, a short last batch or other sizes"
         more += ", and a second step needs more memory" if self.steps == 1 else ""

@@ -105,11 +105,11 @@ def _record(workload: Workload, role: Role, store: Store, codegen: Codegen, any_
     """In a worker."""
     from torchext.inductor import other_backends
     from torchext.inductor.backend import Backend
-    from torchext.inductor.stored_graph import GraphLog
+    from torchext.inductor.outcome import GraphLog
     from torchext.virtual import recording
 
     worker = Worker.current
-    log = GraphLog(lambda: worker.timings, any_size)
+    log = GraphLog(lambda: worker.timings, any_size=any_size)
     with Patches() as patches:
         recording.record(patches, store, codegen)
         workload(other_backends.patch(patches, Backend(role, log=log)))

@@ -1,6 +1,7 @@
 """Finding a graph's entry in the store."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from torchext.graphs import layouts, released_keys
@@ -38,11 +39,30 @@ def find(
             if first := released():
                 yield from released_keys.spellings(first, place.profiles)
 
+    found = search(store, key, forms(), place, partial(_open, key, place, holds))
+    return found or explain(key, earlier, released, store, place.kind)
+
+
+def search(
+    store: Store,
+    key: GraphKey,
+    forms: Iterable[GraphKey],
+    place: Place,
+    open_entry: Callable[[str, Entry], Hit | Miss],
+) -> Hit | Miss | None:
+    """None if the store has nothing under any of these forms of `key`."""
     miss = None
-    for form in forms():
+    for form in forms:
         for name in store.keys(place.kind, form.prefix):
             for data in store.find(place.kind, name):
-                result = _open(name, data, key, form, place, holds)
+                entry = Entry.from_bytes(data)
+                result = (
+                    open_entry(name, entry)
+                    if entry and entry.key.digest == form.digest
+                    else graph_miss(
+                        misses.DAMAGED, "its entry is in a format that this torchext does not read"
+                    )
+                )
                 if not isinstance(result, Miss):
                     return result
                 miss = miss or result
@@ -50,15 +70,10 @@ def find(
                 miss = graph_miss(misses.DAMAGED, f"{place.kind}/{name} fails its checksum")
     if miss is None and (why := store.get(place.hints, key.digest)):
         return graph_miss(misses.UNSTORABLE, why.decode(errors="replace"))
-    return miss or explain(key, earlier, released, store, place.kind)
+    return miss
 
 
-def _open(
-    name: str, data: bytes, key: GraphKey, form: GraphKey, place: Place, holds: Callable[[str], bool]
-) -> Hit | Miss:
-    entry = Entry.from_bytes(data)
-    if entry is None or entry.key.digest != form.digest:
-        return graph_miss(misses.DAMAGED, "its entry is in a format that this torchext does not read")
+def _open(key: GraphKey, place: Place, holds: Callable[[str], bool], name: str, entry: Entry) -> Hit | Miss:
     if not entry.key.stage and released_keys.is_unsafe(entry.body):
         return graph_miss(misses.NEVER_SEEN, released_keys.TOO_OLD)
     for what, here, stored in entry.unmet_conditions(place):
@@ -73,7 +88,7 @@ def _open(
         if is_fault_of_gpu(error):
             raise
         return graph_miss(misses.DAMAGED, f"its entry cannot be read: {type(error).__name__}: {error}")
-    if ATTENTION_LIBRARY in key.options.keys() - form.options.keys() and any(
+    if ATTENTION_LIBRARY in key.options.keys() - entry.key.options.keys() and any(
         "attention" in each.operator for each in assumptions
     ):
         return graph_miss(

@@ -69,7 +69,7 @@ class GraphKey:
     # The rest explain a miss, and are not part of the digest.
     profile: str
     described: Sequence[Input]
-    stage: str = ""  # "graph", or for a lowered one "forward" or "backward"; the first packs have none
+    stage: str = ""  # "graph", "vllm", or if it is lowered "forward" or "backward"; the first packs have none
     operations: Sequence[str] = ()
     unaided: Sequence[str] = ()  # the options that the first packs' keys can do without
     edition: int = 1  # see `released_keys`
@@ -126,21 +126,16 @@ def make_key(details: Any, dumps: Callable[[Any], bytes], place: Place, names: S
         return hashlib.sha256(dumps(value)).hexdigest()
 
     def text(value: Any) -> str:
-        plain = _plain(value)
+        plain = plain_text(value)
         return plain if plain is not None and len(plain) <= 100 else "#" + digest(plain or value)[:32]
 
     parts = {name: value for name, value in vars(details).items() if name not in _REPLACED}
     gm, inputs, aot_config = parts.pop("gm"), parts.pop("example_inputs"), parts.pop("aot_config", None)
-    local = local_software()
-    builds = {
-        "torch": f"{local.torch} ({parts.pop('torch_version').hex()[:16]})",
-        "Triton": local.triton,
-        "Python": local.python,
-    }
+    builds = local_builds(parts.pop("torch_version"))
     for config, prefix in _CONFIGS.items():
         values = parts.pop(config, {})
         values = pickle.loads(values) if isinstance(values, bytes) else values
-        parts |= {prefix + name: value for name, value in values.items() if not _NOT_IN_THE_CODE.match(name)}
+        parts |= in_the_code(values, prefix)
     operations = inspection.operations(gm)
     if aot_config:
         stage, transforms = "graph", _transforms(details, operations)
@@ -185,6 +180,19 @@ def make_key(details: Any, dumps: Callable[[Any], bytes], place: Place, names: S
     )
 
 
+def local_builds(torch_digest: bytes) -> dict[str, str]:
+    local = local_software()
+    return {
+        "torch": f"{local.torch} ({torch_digest.hex()[:16]})",
+        "Triton": local.triton,
+        "Python": local.python,
+    }
+
+
+def in_the_code(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    return {prefix + name: value for name, value in config.items() if not _NOT_IN_THE_CODE.match(name)}
+
+
 def _transforms(details: Any, operations: Sequence[str]) -> list[str]:
     """What AOTAutograd would do to a graph's operators. `Opaque` if it would run what no graph shows."""
     tensors = list(inspection.all_tensors(details.gm, details.example_inputs))
@@ -203,13 +211,13 @@ def _transforms(details: Any, operations: Sequence[str]) -> list[str]:
     return [name for name, is_used in applies.items() if is_used]
 
 
-def _plain(value: Any) -> str | None:
+def plain_text(value: Any) -> str | None:
     """The text of plain data, whatever the order of its sets; None for anything else."""
     if value is None or type(value) in (bool, int, float, str, torch.dtype):
         return repr(value)
     if type(value) not in (list, tuple, set, frozenset, dict):
         return None
-    found = [_plain(item) for item in (value.items() if type(value) is dict else value)]
+    found = [plain_text(item) for item in (value.items() if type(value) is dict else value)]
     items = [item for item in found if item is not None]
     if len(items) < len(found):
         return None

@@ -40,7 +40,7 @@ def explain(
     # Dynamic shapes and types add operations, so the same model can be in another family.
     near = list(_stored_keys(store, kinds, key.family, key)) or list(_stored_keys(store, kinds, "", key))
     if not near:
-        what = "a graph" if key.stage == "graph" else f"a lowered {key.stage} graph"
+        what = f"a lowered {key.stage} graph" if key.stage in ("forward", "backward") else "a graph"
         return graph_miss(misses.NEVER_SEEN, f"no pack or cache held {what} when this job began")
     first = key if all(other.stage for other in near) else released()
     if first is None and not (near := [other for other in near if other.stage]):

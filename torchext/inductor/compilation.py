@@ -16,8 +16,9 @@ from torchext.inductor import ddp, lowered
 from torchext.inductor.aot_cache import AotCache, Stages
 from torchext.inductor.donation import allow_retain_graph
 from torchext.inductor.fleet import profiles_of_devices
+from torchext.inductor.outcome import GraphLog
 from torchext.inductor.role import Role
-from torchext.inductor.stored_graph import GraphLog, StoredGraph
+from torchext.inductor.stored_graph import StoredGraph
 from torchext.job.misses import UNSTORABLE, Miss
 from torchext.needs import private
 
@@ -32,8 +33,7 @@ class _Widened(BaseException):
 class Compilation:
     """`before_compile` is called once the graph may be compiled, before anything changes it.
 
-    A program that did not ask for our backend `is_stock`. Unless a pack was built from a command, its kernels
-    may be all that was recorded, so a miss must compile just what stock Inductor does.
+    Where kernels may be all that was recorded (see `Outcome`), a miss compiles just what stock Inductor does.
     """
 
     def __init__(
@@ -51,14 +51,9 @@ class Compilation:
         self._name, self._names = inspection.graph_name(), inspection.input_names(gm)
         indices = inspection.gpu_indices(gm, inputs)
         self._place = Place(profiles_of_devices(indices), indices[0] if len(indices) == 1 else None)
-        self._as_stock = is_stock and role is Role.NODE and not server.store.has_command
         self._store, self._log = server.store, log
-
-        def excused(reason: str) -> bool:
-            return self._as_stock or (is_stock and reason == UNSTORABLE)
-
         self._stored = partial(
-            StoredGraph, place=self._place, server=server, role=role, log=log, excused=excused
+            StoredGraph, place=self._place, server=server, role=role, log=log, is_stock=is_stock
         )
         self._whole = self._stored(self._name, gm)
         self._stage = "look-up"  # then "lowered"; or "forward", "backward" while that compiles, and "saved"
@@ -66,7 +61,7 @@ class Compilation:
 
     def run(self, inductor: Any, name: str | None) -> Any:
         stages = Stages(self._make_key, self._no_key, self._look_up, self._load, self._compile, self._save)
-        self._torch = AotCache(stages, self._place.device, pads=self._as_stock)
+        self._torch = AotCache(stages, self._place.device, pads=self._whole.as_stock)
         if self._log.any_size:
             self._log.entries += self._sizes().save(self._store)
         try:
@@ -110,7 +105,9 @@ class Compilation:
             self._try_other_sizes()
             self._may_compile()
             self._start_compile_processes()
-            if self._strict and self._as_stock:  # a recording lacks the kernels of a backward that never ran
+            if (
+                self._strict and self._whole.as_stock
+            ):  # a recording lacks the kernels of a backward that never ran
                 self._torch.restore_settings()
                 raise Unstorable("torch goes on without its cache")
         return result

@@ -2,7 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torchext._imports import when_imported
@@ -14,10 +15,21 @@ from torchext.job.misses import LEFT_TO_INDUCTOR, Miss
 from torchext.needs import private
 from torchext.patching import Patches
 
+_thread = threading.local()
+
+
+@contextmanager
+def accounted_for() -> Iterator[None]:
+    """Around the compile of a graph that has been looked up."""
+    before, _thread.is_accounted_for = getattr(_thread, "is_accounted_for", False), True
+    try:
+        yield
+    finally:
+        _thread.is_accounted_for = before
+
 
 def patch(patches: Patches, backend: Backend) -> Callable[..., Any]:
     """Returns `backend`. A graph that reaches Inductor by another way is a miss at the gate, or is noted."""
-    depth = threading.local()
 
     def on_stock(name: str) -> None:
         if backend.role is Role.VERIFY:
@@ -28,14 +40,10 @@ def patch(patches: Patches, backend: Backend) -> Callable[..., Any]:
     def nested(function: Callable[..., Any], is_stock: bool) -> Callable[..., Any]:
         @functools.wraps(function, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
-            outer = getattr(depth, "count", 0)
-            if is_stock and not outer:
+            if is_stock and not getattr(_thread, "is_accounted_for", False):
                 on_stock(graph_name())
-            depth.count = outer + 1
-            try:
+            with accounted_for():
                 return function(*args, **kwargs)
-            finally:
-                depth.count = outer
 
         return call
 

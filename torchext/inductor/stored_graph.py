@@ -2,43 +2,28 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torchext.errors import StrictMiss
 from torchext.graphs import groups
 from torchext.graphs.cache import Hit, find
-from torchext.graphs.entry import Entry, Unstorable
+from torchext.graphs.entry import Entry
 from torchext.graphs.key import GraphKey, Place, make_key
 from torchext.graphs.layouts import LayoutCalls
 from torchext.graphs.misses import graph_miss, is_fault_of_gpu
 from torchext.graphs.released_keys import first_edition, released_key
 from torchext.graphs.structure import users_text
+from torchext.inductor.outcome import GraphLog, Outcome
 from torchext.inductor.role import Role
-from torchext.job.journal import note_miss, warn_once
-from torchext.job.misses import DAMAGED, UNSTORABLE, Miss, cure
-from torchext.job.stats import count_hit
+from torchext.job.misses import DAMAGED, UNSTORABLE, Miss
 
 if TYPE_CHECKING:
     from torchext.serving.server import KernelServer
 
 
-@dataclass
-class GraphLog:
-    """What became of a backend's graphs."""
-
-    guessed_timings: Callable[[], int] = lambda: 0  # how many a virtual GPU has made up so far
-    any_size: bool = False  # whether dynamic graphs are to serve a node's first input too
-    entries: list[tuple[str, str]] = field(default_factory=list)  # kind and key of each one used or written
-    refusals: list[str] = field(default_factory=list)  # for each graph that is not stored, why
-
-
-class StoredGraph:
-    """`excused` tells the reasons for a miss that `strict` lets pass."""
-
+class StoredGraph(Outcome):
     def __init__(
         self,
         name: str,
@@ -47,16 +32,12 @@ class StoredGraph:
         server: "KernelServer",
         role: Role,
         log: GraphLog,
-        excused: Callable[[str], bool],
+        is_stock: bool,
     ) -> None:
-        self._name, self._server, self._policy, self._log = name, server, role.value, log
-        self._place, self._excused = place._replace(groups=groups.names_in(gm)), excused
+        super().__init__(name, place._replace(groups=groups.names_in(gm)), server, role, log, is_stock)
         self._ranks: set[str] = set()
-        self._timings = log.guessed_timings()
-        self._key: GraphKey | None = None
         self._released: Callable[[], GraphKey | None] = lambda: None
         self._quoted: list[str] = []
-        self._is_counted = False
         self.layouts = LayoutCalls()
         # What the look-up came to. A fault of the GPU is kept, since torch would take it for a miss.
         self.found: Hit | Miss | Exception = graph_miss(
@@ -92,8 +73,7 @@ class StoredGraph:
             detail = f"its entry does not load: {type(error).__name__}: {error}"
             self.found = error if is_fault_of_gpu(error) else graph_miss(DAMAGED, detail)
             raise
-        self._log.entries.append((self._place.kind, hit.name))
-        count_hit("graph", self._name)
+        self.count_hit(hit.name)
         return compiled
 
     def watching_ranks(self) -> AbstractContextManager[None]:
@@ -105,62 +85,24 @@ class StoredGraph:
         """Around Inductor's work on `gm`. Under `strict` it raises."""
         if isinstance(self.found, Exception):
             raise self.found
-        if isinstance(self.found, Miss) and not self._is_counted:
-            self._count(replace(self.found, name=self._name))
+        if isinstance(self.found, Miss):
+            self.count_miss(self.found)
         self._quoted += users_text(gm)
         any_threads = torch._inductor.config.patch({"cpp.dynamic_threads": True})
         with self.layouts.record_layouts(), any_threads if self._is_for_any_threads() else nullcontext():
             yield
 
     def save(self, result: Any) -> None:
-        assert self._key is not None
-        try:
-            if self._log.guessed_timings() != self._timings:  # that would keep every node from the fastest
-                raise Unstorable(
-                    "its kernels are chosen by timing, so only a node can; their candidates are stored"
-                )
-            if self._policy.stores:
-                assumptions = self.layouts.assumptions()
-                entry = Entry.record(
-                    self._key,
-                    result,
-                    assumptions,
-                    self._place,
-                    self._quoted,
-                    self._ranks,
-                    self._is_for_any_threads(),
-                )
-                self._server.store.cache.put(
-                    self._place.kind, name := entry.store_key(assumptions), entry.to_bytes()
-                )
-                self._log.entries.append((self._place.kind, name))
-        except Unstorable as error:
-            self.refuse(str(error))
-        except Exception as error:  # an entry of a kind that a later torch makes
-            if not self._policy.forgives:
-                raise
-            warn_once(f"graphs are not stored: {type(error).__name__}: {error}")
+        def record() -> tuple[str, Entry]:
+            assert self._key is not None
+            assumptions, any_threads = self.layouts.assumptions(), self._is_for_any_threads()
+            entry = Entry.record(
+                self._key, result, assumptions, self._place, self._quoted, self._ranks, any_threads
+            )
+            return entry.store_key(assumptions), entry
 
-    def refuse(self, why: str) -> None:
-        self._log.refusals.append(f"the graph of {self._name} {UNSTORABLE}: {why}")
-        if (
-            self._key and self._policy.stores and self._policy.elsewhere
-        ):  # a node could not tell this from a miss
-            self._server.store.cache.put(self._place.hints, self._key.digest, why.encode())
-            self._log.entries.append((self._place.hints, self._key.digest))
+        self.keep(record)
 
     def _is_for_any_threads(self) -> bool:
         cpp = torch._inductor.config.cpp
         return bool(cpp.dynamic_threads or (self._policy.elsewhere and cpp.threads < 1))
-
-    def _count(self, miss: Miss) -> None:
-        self._is_counted = True
-        miss.count()
-        if self._server.strict and not self._excused(miss.reason):
-            raise StrictMiss(
-                f"the graph of {self._name} would have to be compiled for {self._place.profiles[0].name}",
-                evidence=[f"{miss.reason}: {miss.detail}"],
-                hint=cure(miss, self._place.profiles[0].name, self._server.store.has_command),
-            )
-        if self._key:
-            note_miss(self._key.prefix)

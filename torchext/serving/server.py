@@ -1,6 +1,7 @@
 """Answers one `triton.compile` for an AMD target: from the store, or by building this GPU's slice."""
 
 import functools
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -31,6 +32,7 @@ class KernelServer:
     """`fleet` holds the targets to build after a miss. `codegen` is for misses; a hit needs none."""
 
     is_recorder = False
+    _thread = threading.local()
 
     def __init__(
         self,
@@ -44,9 +46,15 @@ class KernelServer:
         self.fleet = tuple(fleet)
         self._codegen = codegen
 
+    @property
+    def last_was_stored(self) -> bool:
+        """Whether this thread's latest kernel came from the store."""
+        return getattr(self._thread, "was_stored", False)
+
     def compile(self, src: Any, target: Any, options: Mapping[str, Any] | None = None) -> Any:
         """`target` is Triton's GPUTarget or a processor's name. Errors in the kernel are Triton's own."""
         name, processor = str(getattr(src, "name", src)), getattr(target, "arch", target)
+        self._thread.was_stored = False
         if hasattr(src, "fn"):  # Triton notes the globals that it checks at each launch, and may refuse them
             src.hash()
         try:
@@ -75,6 +83,7 @@ class KernelServer:
                 raise request.trace.error
             return stock_compile(src, target, options)
         kernel = compiled_kernel(request, key, built, self.store)
+        self._thread.was_stored = stored is not None
         _tell_listener(kernel, stored is not None, time.perf_counter() - started)
         return kernel
 

@@ -110,6 +110,10 @@ class Cluster:
             case messages.Stop(why):
                 run.working.discard(process)
                 run.ending = why
+            case messages.Serving():
+                run.is_server, run.active = True, time.monotonic()
+            case messages.Served():
+                run.served = message
             case messages.Post(sender, channel, value):
                 self._posts[sender, channel].append(value)
             case messages.Fetch(receiver, sender, channel):
@@ -149,7 +153,7 @@ class Cluster:
         running, idle = self.having("running"), self._command.idle
 
         def patience(run: Run) -> float:
-            return idle if run.compiled else idle * _IDLES_BEFORE_THE_FIRST_COMPILE
+            return idle if run.compiled and not run.is_server else idle * _IDLES_BEFORE_THE_FIRST_COMPILE
 
         if all(not +run.compiling and time.monotonic() > run.active + patience(run) for run in running):
             for run in running:
@@ -227,7 +231,7 @@ def _attend(
     cluster.stop_if_idle()
     for run in cluster.having("running"):
         status = run.process.poll()
-        if is_over := status is not None or bool(run.ending and not run.working):
+        if is_over := status is not None or bool(run.served or (run.ending and not run.working)):
             run.kill()
         while ready := wait(run.sources, 0):
             for process, message in (each for source in ready for each in run.read(source)):
@@ -242,6 +246,16 @@ def _attend(
                 f"{command.label} {describe_exit(status)} on the virtual {run.name}",
                 evidence=[*run.last_lines(), *_whereabouts(log)],
                 hint=_advice(run, cluster),
+            )
+        if is_over and run.is_server and not (run.served and run.served.requests):
+            raise BuildError(
+                f"{command.label} did not answer its requests on the virtual {run.name}",
+                evidence=[
+                    run.served.what if run.served else run.ending or ENDED,
+                    *run.last_lines(),
+                    *cluster.notes,
+                    *_whereabouts(log),
+                ],
             )
     cluster.deliver()
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torchext._imports import when_imported
+from torchext.inductor.outcome import GraphLog
 from torchext.inductor.role import Role
 from torchext.needs import private
 from torchext.patching import Patches
@@ -25,23 +26,27 @@ def _compiling() -> Iterator[None]:
         send(messages.Compiling(False))
 
 
-def watch(role: Role, any_size: bool) -> None:
+def watch(role: Role, any_size: bool) -> GraphLog:
+    @contextmanager
+    def watching() -> Iterator[None]:
+        with _compiling():
+            try:
+                yield
+            finally:
+                send(messages.Graphs(log.entries, log.refusals))
+                log.entries, log.refusals = [], []
+
+    log = GraphLog(lambda: Worker.current.timings, watching, any_size)
+
     def join_dynamo() -> None:
         from torchext.inductor import other_backends
         from torchext.inductor.backend import Backend
-        from torchext.inductor.stored_graph import GraphLog
-
-        log = GraphLog(lambda: Worker.current.timings, any_size)
 
         def telling(original: Any) -> Any:
             @contextmanager
             def install_callbacks(*args: Any, **kwargs: Any) -> Iterator[None]:
-                with _compiling(), original(*args, **kwargs):
-                    try:
-                        yield
-                    finally:
-                        send(messages.Graphs(log.entries, log.refusals))
-                        log.entries, log.refusals = [], []
+                with watching(), original(*args, **kwargs):
+                    yield
 
             return install_callbacks
 
@@ -59,3 +64,4 @@ def watch(role: Role, any_size: bool) -> None:
     _patches.wrap(hook.active(), "look_up", announcing)
     _patches.wrap(hook.active(), "compile", _compiling())
     when_imported("torch._dynamo", join_dynamo)
+    return log

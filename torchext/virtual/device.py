@@ -64,6 +64,11 @@ def define(patches: Patches, owner: Any, name: str, value: Any) -> None:
     patches.set(owner, name, value)
 
 
+def offer(patches: Patches, gpus: int) -> None:
+    Worker.current.gpus = gpus
+    patches.set(torch.cuda, "_cached_device_count", gpus)
+
+
 def install(patches: Patches) -> None:
     if not is_rocm_torch():
         patches.set(torch.version, "hip", _ROCM_VERSION)
@@ -76,7 +81,8 @@ def install(patches: Patches) -> None:
     patches.set(torch.cuda, "_CudaDeviceProperties", DeviceProperties)
     patches.set(torch.cuda, "_initialized", True)
     patches.set(torch.cuda, "_is_in_bad_fork", lambda: False)
-    patches.set(torch.cuda, "_cached_device_count", Worker.current.gpus)
+    offer(patches, Worker.current.gpus)
+    patches.set(torch.cuda, "_device_count_amdsmi", lambda: Worker.current.gpus)
     patches.set(torch.cuda, "_exchange_device", _exchange_device)
     patches.set(torch.cuda, "_maybe_exchange_device", _maybe_exchange_device)
     patches.set(torch.cuda, "Stream", Stream)

@@ -98,6 +98,10 @@ def _compute(operator: _Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
     written = operator.written(args, kwargs)
     if operator.name in _PRODUCTS:
         memory.take_workspace(index)
+    if not (operator.call._schema.returns or operator.call.namespace == "aten"):  # its schema says it all
+        for tensor, _ in written:
+            memory.forget(tensor)
+        return None
     originals: dict[int, tuple[Any, Any]] = {}
 
     def call(convert: Callable[[Any], Any], device: str) -> Any:

@@ -79,6 +79,17 @@ class Stop(NamedTuple):
     why: str
 
 
+class Serving(NamedTuple):
+    """The command is a server, which is starting or has just answered a request."""
+
+
+class Served(NamedTuple):
+    """It has had all its requests. If it answered none, `what` says why."""
+
+    requests: int
+    what: str
+
+
 class Group(NamedTuple):
     """Its members once it is used, and none when it is made."""
 

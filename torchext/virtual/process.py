@@ -18,7 +18,7 @@ from torchext.needs import private
 from torchext.patching import Patches
 from torchext.processes import report_to, send
 from torchext.targets.installed import local_software
-from torchext.virtual import messages, native, startup
+from torchext.virtual import amdsmi, messages, native, startup
 from torchext.virtual.properties import DEVICE_COUNT, DeviceProperties
 from torchext.virtual.worker import Worker
 
@@ -67,6 +67,7 @@ def start(is_torch_imported: bool = False) -> None:
     report_to(assignment.address)
     Worker.current = worker = _Reporter(assignment.profile, assignment.label, limit=assignment.steps)
     native.set_device(DeviceProperties.of(worker.profile))
+    sys.modules["amdsmi"] = amdsmi
     uploads.turn_off(_patches)
     layers.patch_safetensors(_patches)
 

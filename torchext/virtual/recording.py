@@ -6,9 +6,12 @@ the program launches it through Triton, which needs the machine code.
 
 import copy
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
+
+import triton
 
 from torchext import needs
 from torchext._imports import when_imported
@@ -86,11 +89,24 @@ class _Recorder(KernelServer):
         return precompile
 
     def _recipes(self, kernel: Any, configs: list[Any]) -> tuple[Recipe, ...]:
-        self._deferred.recipes = []
-        try:
+        with self._collecting() as recipes:
             for config in configs:
                 kernel._precompile_config(config)
-            return tuple(self._deferred.recipes)
+        return tuple(recipes)
+
+    @contextmanager
+    def recording_only(self) -> Iterator[None]:
+        """For kernels that are not launched here, and that Triton may refuse."""
+        with self._collecting() as recipes, suppress(triton.TritonError):
+            yield
+        if recipes:
+            send(KernelConfigs(tuple(recipes), required=False))
+
+    @contextmanager
+    def _collecting(self) -> Iterator[list[Recipe]]:
+        self._deferred.recipes = []
+        try:
+            yield self._deferred.recipes
         finally:
             self._deferred.recipes = None
 

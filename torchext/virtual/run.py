@@ -54,6 +54,8 @@ class Run:
     compiled: set[object] = field(default_factory=set)  # the keys of its graphs and kernels
     steps: int = 0
     ending: str = ""  # why it was stopped
+    is_server: bool = False
+    served: messages.Served | None = None
     is_urgent: bool = False  # another rank is waiting for it
     state: str = "queued"  # then "running" and "over"
     active: float = 0.0  # when it started, or last compiled

@@ -1,0 +1,30 @@
+"""Makes PyPI's vLLM, which is a CUDA build, pass for a ROCm build. See `cuda_wheel`."""
+
+import ctypes
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+
+class Finder:
+    """The wheel's libraries want more of NVIDIA's symbols than the stand-in has, and call none of them."""
+
+    def find_spec(self, name, path, target=None):
+        if name == "vllm":  # it would load libtorch_cpu first, whose symbols the stand-in replaces
+            torch = Path(importlib.util.find_spec("torch").origin).parent
+            ctypes.CDLL(torch / "lib/libcuda.so.1", ctypes.RTLD_GLOBAL)
+        if name in ("vllm._C", "vllm._rocm_C"):
+            return importlib.util.spec_from_loader(name, self)
+        if name.startswith("vllm._") and name.endswith("libtorch"):
+            sys.setdlopenflags(os.RTLD_LAZY)
+        return None
+
+    def create_module(self, spec):
+        return None
+
+    def exec_module(self, module):
+        importlib.import_module("support.servers.cuda_wheel")
+
+
+sys.meta_path.insert(0, Finder())

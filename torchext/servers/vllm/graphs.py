@@ -1,0 +1,174 @@
+"""vLLM's compiled models, each with Dynamo's and Inductor's output, come from the store and go to it.
+
+An entry's body is a line of JSON, then the file that vLLM saved. vLLM runs such a file without its guards. Here
+it may have been made from other weights, so the line has all that Dynamo read of the model, and that is checked.
+"""
+
+import hashlib
+import inspect
+import json
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchext import needs
+from torchext.files import memory_file
+from torchext.graphs.cache import Hit, search
+from torchext.graphs.entry import Entry, Unstorable
+from torchext.graphs.key import Place, hash_of, plain_text
+from torchext.graphs.misses import explain, graph_miss
+from torchext.inductor import other_backends
+from torchext.inductor.fleet import is_rocm_node, profiles_of_devices
+from torchext.inductor.outcome import GraphLog, Outcome
+from torchext.inductor.role import Role
+from torchext.job import misses
+from torchext.job.journal import warn_once
+from torchext.job.misses import Miss
+from torchext.needs import private
+from torchext.patching import MissingHookPoint, Patches, probing, require
+from torchext.serving import hook
+
+_WITHOUT = "this vLLM compiles its graphs as usual, and only its kernels are served"
+_MODEL = "L['self']"  # in the names of Dynamo's guards
+
+
+def serve(patches: Patches, role: Role, log: GraphLog) -> None:
+    """Once `vllm.compilation.decorators` has been imported."""
+
+    def through_the_store(load: Any) -> Any:
+        def try_load(model: Any, path: str) -> Any:
+            if not ((server := hook.active()) and is_rocm_node()):
+                return load(model, path)
+            try:
+                with probing():
+                    needs.VLLM_GRAPHS.check()
+                    compiled = _CompiledModel(model, server, role, log)
+            except MissingHookPoint as error:
+                warn_once(f"{_WITHOUT}: {error.message}")
+                return load(model, path)
+            with log.watching():
+                return compiled.find(partial(load, model), path)
+
+        return try_load
+
+    try:
+        patches.wrap(
+            sys.modules["vllm.compilation.decorators"],
+            "_try_load_aot_compiled_fn",
+            through_the_store,
+            needs=["model", "aot_compilation_path"],
+        )
+    except MissingHookPoint as error:
+        warn_once(f"{_WITHOUT}: {error.message}")
+
+
+class _CompiledModel(Outcome):
+    def __init__(self, model: Any, server: Any, role: Role, log: GraphLog) -> None:
+        from torchext.servers.vllm.key import make_key
+
+        place = Place(profiles_of_devices([]), torch.cuda.current_device())
+        super().__init__(f"vLLM's {type(model).__name__}", place, server, role, log, is_stock=True)
+        self._model, self._key = model, make_key(model, place)
+        self._aot_compile, self._save = (
+            require(model, name) for name in ("aot_compile", "save_aot_compiled_function")
+        )
+        self._read: dict[str, str] = {}
+
+    def find(self, load: Callable[[str], Any], path: str) -> Any:
+        """What vLLM has at `path` comes second. With None, vLLM goes on to compile the model and save it there."""
+        key, store = self._key, self._server.store
+        assert key is not None
+        found = search(store, key, [key], self._place, partial(self._open, load))
+        if isinstance(found, Hit):
+            self.count_hit(found.name)
+            return found.result
+        if (own := load(path)) is None:
+            miss = found or explain(key, lambda: key, lambda: None, store, self._place.kind)
+            self._model.aot_compile = partial(self._compile, miss)
+            self._model.save_aot_compiled_function = partial(self._store, Path(path))
+        return own
+
+    def _open(self, load: Callable[[str], Any], name: str, entry: Entry) -> Hit | Miss:
+        line, _, saved = entry.body.partition(b"\n")
+        head = json.loads(line)
+        for module, digest in head["sources"].items():
+            if _source_digest(module) != digest:
+                return graph_miss(misses.OTHER_MODEL, f"the source of {module} has changed")
+        for place, was in head["read"].items():
+            if (value := _describe(place, self._model)) != was:
+                shown = place.replace(_MODEL, "model").replace("._modules", "")
+                return graph_miss(misses.OTHER_MODEL, f"{shown} is {value or 'missing'} here, and was {was}")
+        with memory_file(saved) as path, Patches() as patches:
+            # That compares the GPUs' brand names and Python's patch level. The key has all else.
+            patches.set(private("_dynamo.package").SystemInfo, "check_compatibility", lambda *_: None)
+            loaded = load(str(path))
+        return (
+            Hit(name, loaded)
+            if loaded
+            else graph_miss(misses.DAMAGED, "vLLM's log says why it does not load")
+        )
+
+    def _compile(self, miss: Miss, *args: Any, **kwargs: Any) -> Any:
+        def noting_guards(original: Any) -> Any:
+            def build(manager: Any, f_code: Any, output_graph: Any, *more: Any, **named: Any) -> None:
+                self._note(guard.name for guard in output_graph.guards)
+                original(manager, f_code, output_graph, *more, **named)
+
+            return build
+
+        self.count_miss(miss)
+        with other_backends.accounted_for(), Patches() as patches:
+            patches.wrap(private("_dynamo.guards").CheckFunctionManager, "__init__", noting_guards)
+            if self._policy.elsewhere:
+                patches.wrap(private("_inductor.scheduler").Scheduler, "speedup_by_combo_kernel", _untimed)
+            return self._aot_compile(*args, **kwargs)
+
+    def _note(self, places: Iterable[str]) -> None:
+        described = {place: _describe(place, self._model) for place in set(places) if _MODEL in place}
+        self._read |= {place: text for place, text in described.items() if text}
+
+    def _store(self, path: Path) -> None:
+        def record() -> tuple[str, Entry]:
+            assert self._key is not None
+            if not path.exists():
+                raise Unstorable("vLLM could not save it, and its log says why")
+            if not self._read:
+                raise Unstorable("this torch does not tell what Dynamo read of the model")
+            modules = {each.module for each in self._model.aot_compiled_fn.source_info().inlined_sources}
+            head = {"sources": {name: _source_digest(name) for name in modules}, "read": self._read}
+            body = json.dumps(head, sort_keys=True).encode() + b"\n" + path.read_bytes()
+            return self._key.prefix + hash_of(head)[:32], Entry(self._key, None, {}, body)
+
+        with suppress(OSError):
+            path.unlink()  # one that did not load
+        self._save()
+        with self._log.watching():
+            self.keep(record)
+
+
+def _untimed(original: Any) -> Any:
+    """vLLM has Inductor time each merger of independent kernels. A build makes them all."""
+    return torch._inductor.config.patch(benchmark_combo_kernel=False)(original)
+
+
+@cache
+def _source_digest(module: str) -> str:
+    try:
+        return hashlib.sha256(Path(inspect.getfile(sys.modules[module])).read_bytes()).hexdigest()
+    except (KeyError, TypeError, OSError):
+        return ""
+
+
+def _describe(place: str, model: Any) -> str | None:
+    try:
+        value = eval(place, {"L": {"self": model}})
+    except Exception:
+        return None
+    if isinstance(value, torch.Tensor):
+        return f"{value.dtype} {list(value.shape)} with strides {list(value.stride())}"
+    return plain_text(value) or getattr(value, "__qualname__", None) or f"a {type(value).__qualname__}"
