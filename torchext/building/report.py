@@ -33,10 +33,14 @@ class RunReport:
     def of(cls, cluster: Cluster) -> "RunReport":
         runs, served = cluster.runs.values(), cluster.runs[0].served
         ended = f"it answered {served.requests} requests {served.what}" if served else ENDED
+        ranks = {
+            *cluster.runs,
+            *(rank for group in cluster.groups for rank in group if served),
+        }  # it starts all
         return replace(
             cls.alone(cluster.profile, cluster.peak),
-            world_size=cluster.world.size if cluster.world else 1,
-            ranks=tuple(sorted(cluster.runs)),
+            world_size=cluster.world.size if cluster.world else len(ranks),
+            ranks=tuple(sorted(ranks)),
             steps=max(run.steps for run in runs),
             ending=next((run.ending for run in runs if run.ending), ended),
             requests=served.requests if served else 0,

@@ -13,6 +13,7 @@ from torchext.compiler.recipe import KernelConfigs, Recipe
 from torchext.errors import BuildError
 from torchext.inductor.role import Role
 from torchext.patching import Patches
+from torchext.runners.servers import variables_for
 from torchext.store import Store
 from torchext.targets import Profile
 from torchext.virtual import Worker, run_on_gpus
@@ -50,6 +51,7 @@ def trace_command(session: BuildSession, profiles: Sequence[Profile], command: C
         profiles,
         partial(commands.record, session.store, session.codegen, command.any_size),
         on_message=collector.hear,
+        variables=partial(variables_for, command.words),
         ours=cache.writable_paths(),
         parallel=session.jobs,
     )

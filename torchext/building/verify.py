@@ -14,6 +14,7 @@ from torchext.inductor.role import Role
 from torchext.job.stats import Stats, stats
 from torchext.patching import Patches
 from torchext.progress import Progress
+from torchext.runners.servers import variables_for
 from torchext.store import Pack
 from torchext.targets import Profile
 from torchext.virtual import Worker, run_on_gpus
@@ -66,7 +67,10 @@ def start_from(
         show(profile, 0)
     if isinstance(source, Command):
         serve = partial(commands.look_up, os.path.abspath(pack.path))
-        variables = {**_ENVIRONMENT, settings.CACHE_DIR: "\0/cache"}
+
+        def variables(profile: Profile) -> dict[str, str]:
+            return {**variables_for(source.words, profile), **_ENVIRONMENT, settings.CACHE_DIR: "\0/cache"}
+
         clusters, _ = run_command(source, profiles, serve, on_message=show, variables=variables, is_gate=True)
         return list(map(_start_of, clusters))
     start = partial(_start, os.fspath(pack.path), source)

@@ -3,16 +3,17 @@
 import os
 import sys
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
-from torchext import _autoload
+from torchext import _autoload, settings
 from torchext.errors import UsageError
 from torchext.runners.model import Plan, Request, Runner, Variable
 from torchext.runners.rccl import advise_channels
 from torchext.runners.registry import Packs, choose_packs
-from torchext.runners.system import System, describe, detect, find_program
+from torchext.runners.system import USUAL_NODE, System, describe, detect, find_program
 from torchext.targets import Profile
 from torchext.targets.installed import package_root
 
@@ -123,6 +124,9 @@ class Sglang(_InferenceRunner):
     plugin_list = "SGLANG_PLUGINS"
 
 
+_SERVERS = {server.name: server for server in (Vllm(), Sglang())}
+
+
 @dataclass(frozen=True)
 class Status:
     rocm: bool  # ROCm's runtime is installed, on the system or inside torch's wheel
@@ -155,8 +159,17 @@ def status(server: str = "vllm") -> Status:
     return Status(_has_rocm(system), system.gpus, found.aiter, variables)
 
 
+def variables_for(command: Sequence[str], profile: Profile) -> dict[str, str]:
+    """What `torchext run SERVER` sets for the server that `command` starts, on a node of these GPUs."""
+    if (server := _SERVERS.get(os.path.basename(command[0]))) is None:
+        return {}
+    system = System((profile,) * USUAL_NODE, environ=dict(os.environ))
+    plan = server.configure(Request(), system, server.detect(Request(), system))
+    return {name: value for name, value in plan.environ.items() if name != settings.ENABLE}
+
+
 def _configure(name: str, packs: Packs, strict: bool) -> tuple[Plan, Installation]:
-    server = {"vllm": Vllm(), "sglang": Sglang()}.get(name.lower())
+    server = _SERVERS.get(name.lower())
     if server is None:
         raise UsageError(f"unknown server {name!r}", hint="choose vllm or sglang")
     system = detect()

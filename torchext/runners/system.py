@@ -11,7 +11,7 @@ from torchext.errors import UsageError
 from torchext.runners.topology import visible_gpus
 from torchext.targets import Archs, Profile, parse_archs
 
-_USUAL_NODE = 8  # GPUs
+USUAL_NODE = 8  # GPUs
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,10 @@ def detect(arch: Archs | None = None, gpus: int | None = None) -> System:
     """This machine. With `arch`, plans are made for a node of that GPU, and `gpus` says how many it has."""
     environ = dict(os.environ)
     found = visible_gpus(environ)
+    if "_TORCHEXT_VIRTUAL" in environ:  # this process belongs to a command that is being prebuilt
+        from torchext.virtual.worker import Worker
+
+        found = (Worker.current.profile,) * USUAL_NODE
     if arch is None:
         if gpus is not None:
             raise UsageError("a number of GPUs was given without their kind", hint="add --arch")
@@ -53,7 +57,7 @@ def detect(arch: Archs | None = None, gpus: int | None = None) -> System:
         )
     if gpus is not None and not 1 <= gpus <= 1024:
         raise UsageError(f"a node cannot have {gpus} GPUs", hint="give the number in one node, such as 8")
-    return System(found, (profile,) * (gpus or _count_like(profile, found) or _USUAL_NODE), environ)
+    return System(found, (profile,) * (gpus or _count_like(profile, found) or USUAL_NODE), environ)
 
 
 def describe(gpus: tuple[Profile, ...]) -> str:

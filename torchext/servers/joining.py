@@ -25,16 +25,17 @@ def join(role: Role, log: "GraphLog | None" = None) -> None:
         monitor.patch(_patches, role is Role.NODE)
 
     def start_vllm_virtually() -> None:
-        from torchext.servers import traffic
         from torchext.servers.vllm import virtual
-        from torchext.virtual import variants
 
-        traffic.is_gate = role is Role.VERIFY
-        if role is Role.BUILD:
-            variants.record(_patches)
-        virtual.join(_patches)
+        virtual.join(_patches, role)
+
+    def stop_aiter_short() -> None:
+        from torchext.servers import aiter
+
+        aiter.join(_patches)
 
     when_imported("vllm.compilation.decorators", serve_vllms_graphs)
     when_imported("vllm.utils.jit_monitor", inform_vllms_monitor)
     if role is not Role.NODE:
         when_imported("vllm", start_vllm_virtually)
+        when_imported("aiter.jit.core", stop_aiter_short)

@@ -39,7 +39,7 @@ class Cluster:
         self.refusals: dict[str, None] = {}
         self.peak = 0
         self.steps = command.steps
-        self._groups: set[tuple[int, ...]] = set()
+        self.groups: set[tuple[int, ...]] = set()
         self._last_compile = 0  # the step that it followed
         self._posts: dict[Any, list[Any]] = collections.defaultdict(list)
         self._taken = collections.Counter[messages.Fetch]()
@@ -63,7 +63,7 @@ class Cluster:
         yield self._command.chosen_ranks(self.world.size if self.world else 1)
         if self.world:
             compiled = {rank: run.compiled for rank, run in self.runs.items()}
-            for chosen in ranks.explore(ranks.dimensions(self.world, self._groups), compiled):
+            for chosen in ranks.explore(ranks.dimensions(self.world, self.groups), compiled):
                 yield chosen
                 compiled |= {rank: self.runs[rank].compiled for rank in chosen}
             if self._is_gate:  # and one that the build is unlikely to have traced
@@ -88,7 +88,7 @@ class Cluster:
             case messages.World():
                 self.world = max(filter(None, (self.world, message)), key=lambda world: world.size)
             case messages.Group(members):
-                self._groups.add(members)
+                self.groups.add(members)
                 run.working.add(process)
             case messages.Compiling(is_on):
                 run.compiling[process] += 1 if is_on else -1
@@ -169,8 +169,8 @@ def run_command(
     serve: Callable[[], object],
     *,
     on_message: Callable[[Profile, Any], object],
+    variables: Callable[[Profile], Mapping[str, str]],
     ours: Sequence[Path] = (),
-    variables: Mapping[str, str] = {},
     parallel: int | None = None,
     is_gate: bool = False,
 ) -> tuple[list[Cluster], Path | None]:

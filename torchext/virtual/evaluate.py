@@ -133,6 +133,8 @@ def _compute(operator: _Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
             for out in outs:
                 memory.forget(out)
             return outs[0] if len(outs) == 1 else tuple(outs)
+        elif operator.call.namespace != "aten" and not operator.call.has_kernel_for_dispatch_key("CPU"):
+            raise NotImplementedError(f"{operator.name} has no fake implementation to answer it") from None
         else:  # no meta kernel, so the CPU's gives the shapes
             shapes = call(lambda tensor: torch.zeros_like(_meta(tensor), device="cpu"), "cpu")
     for made, tensor in originals.values():
@@ -241,11 +243,12 @@ def _read(operator: _Operator, tensor: Any) -> Any:
         )
     frame = user_frame(traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)[::-1])
     place = f"{frame.filename}:{frame.lineno}" if frame else f"the operator {operator.name}"
-    Worker.current.reads[place] += 1
-    if Worker.current.reads[place] > _GUESSES_IN_ONE_PLACE:
-        Worker.current.leave_loop(place)
     Worker.current.guesses += 1
-    Worker.current.note(f"{place} depends on a tensor's values; only the path for zeros is prebuilt")
+    if not place.startswith(Worker.current.readers):
+        Worker.current.reads[place] += 1
+        if Worker.current.reads[place] > _GUESSES_IN_ONE_PLACE:
+            Worker.current.leave_loop(place)
+        Worker.current.note(f"{place} depends on a tensor's values; only the path for zeros is prebuilt")
     if memory.has_values(tensor):
         return memory.values(tensor)
     return torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)

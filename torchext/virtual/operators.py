@@ -7,6 +7,7 @@ Inductor makes while it folds constants.
 import functools
 import itertools
 import sys
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -32,6 +33,7 @@ _RECURRENT = [
 
 _libraries: dict[str, Any] = {}
 _replaced: set[str] = set()
+_thread = threading.local()
 _modules = 0  # how many had been imported when operators were last looked for
 
 
@@ -84,6 +86,7 @@ def _body_or_shapes(name: str) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         import triton
 
+        outer, _thread.is_in_body = is_in_body(), True
         try:
             return body.call_boxed(keys, *args, **kwargs)
         except (TorchextError, triton.TritonError):
@@ -93,8 +96,15 @@ def _body_or_shapes(name: str) -> Callable[..., Any]:
                 f"Triton kernels inside {name} may be missing; it stopped at {describe(error)[0]}"
             )
             return evaluate(name, *args, **kwargs)
+        finally:
+            _thread.is_in_body = outer
 
     return untraced(kernel)
+
+
+def is_in_body() -> bool:
+    """Whether this is a custom operator's Python. If that raises, its fake implementation answers."""
+    return getattr(_thread, "is_in_body", False)
 
 
 def _on_device(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,13 +5,14 @@ import os
 import pickle
 import re
 import secrets
+import shlex
 import shutil
 import signal
 import socket
 import struct
 import subprocess
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -43,7 +44,7 @@ class Setting:
     command: Command
     isolation: Isolation
     serve: bytes
-    variables: Mapping[str, str]
+    variables: Callable[[Profile], Mapping[str, str]]
     log: Log | None
 
 
@@ -74,8 +75,9 @@ class Run:
         self._tail, self._partial = collections.deque[bytes](maxlen=_LINES_SHOWN), b""
         self._directory = directory = setting.isolation.root / secrets.token_hex(3)
         self.layer = directory / "layer"
-        for name in ("tmp", "journal"):
+        for name in ("tmp", "journal", "bin"):
             (directory / name).mkdir(parents=True)
+        _write_rocminfo(directory / "bin", self.profile)
         self._listener = self._resources.enter_context(socket.socket(socket.AF_UNIX))
         self._listener.bind(address := f"\0torchext-{secrets.token_hex(8)}")
         self._listener.listen()
@@ -121,9 +123,13 @@ class Run:
             # Whatever the virtual GPU does not answer must not reach a real one.
             "ROCR_VISIBLE_DEVICES": "",
             **({"CUDA_VISIBLE_DEVICES": ""} if os.path.exists("/dev/nvidiactl") else {}),
-            **{name: value.replace("\0", str(directory)) for name, value in setting.variables.items()},
+            **{
+                name: value.replace("\0", str(directory))
+                for name, value in setting.variables(self.profile).items()
+            },
         }
-        firsts = {"PATH": setting.isolation.root / "bin", "PYTHONPATH": Path(__file__).with_name("site")}
+        programs = os.pathsep.join(str(each / "bin") for each in (directory, setting.isolation.root))
+        firsts = {"PATH": programs, "PYTHONPATH": Path(__file__).with_name("site")}
         environ |= {
             name: os.pathsep.join(filter(None, [str(first), environ.get(name)]))
             for name, first in firsts.items()
@@ -189,6 +195,13 @@ class Run:
         self.state, self.events = "over", list(journal.events(self._directory / "journal"))
         for name in ("tmp", "inductor", "triton", "cache"):  # later ranks may still want what its layer has
             shutil.rmtree(self._directory / name, ignore_errors=True)
+
+
+def _write_rocminfo(directory: Path, profile: Profile) -> None:
+    """Libraries such as AITER ask that program for the GPU."""
+    text = f"Agent 1\n  Name: {profile.target}\n  Device Type: GPU\n  Compute Unit: {profile.compute_units}"
+    (directory / "rocminfo").write_text(f"#!/bin/sh\necho {shlex.quote(text)}\n")
+    (directory / "rocminfo").chmod(0o755)
 
 
 def _launchers_variables(world: messages.World, rank: int) -> dict[str, str]:

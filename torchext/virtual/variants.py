@@ -1,15 +1,16 @@
-"""For a server's build: the variants of its Triton kernels that other requests or another KV cache would take.
+"""For a server's build: the variants of its Triton kernels that other requests or another node would take.
 
-Triton compiles a kernel again where an integer is 1 or a multiple of 16, where a pointer is aligned, and where
-its storage passes 2 GiB. No set of requests meets every combination, but a few show which arguments vary.
+Triton compiles a kernel again where an integer is 1 or a multiple of 16, where a pointer is aligned, and
+where its storage passes 2 GiB. No requests meet every combination, but a few show which arguments vary.
 """
 
 import collections
 import copy
+import functools
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -23,7 +24,9 @@ from torchext.virtual.worker import Worker
 
 _ALIGNED = 16
 _SMALL = (1 << 31) - 1  # bytes
-_MOST = 64  # variants of a kernel with the same constants, for one size of the KV cache
+_MOST = 81  # variants of one launch, for one size of the pool
+
+Launch = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -31,162 +34,169 @@ class _Pointer:
     """All that Triton asks of a tensor."""
 
     dtype: Any
-    offset: int
+    is_aligned: bool
     size: int
+    is_pools: bool
 
     @classmethod
     def to(cls, tensor: Any) -> "_Pointer":
-        is_small = tensor.untyped_storage().size() <= _SMALL
-        return cls(tensor.dtype, int(tensor.data_ptr() % _ALIGNED != 0), _SMALL + (not is_small))
+        storage = tensor.untyped_storage()
+        is_pools = storage.data_ptr() in _pool.storages
+        size = storage.size() if is_pools else _SMALL + (storage.size() > _SMALL)
+        return cls(tensor.dtype, tensor.data_ptr() % _ALIGNED == 0, size, is_pools)
 
     def data_ptr(self) -> int:
-        return self.offset
+        return 0 if self.is_aligned else 1
 
     def ptr_range(self) -> int:
         return self.size
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Pool:
-    """The KV cache. It takes the memory that is left, so no two nodes agree on its size."""
+    """A KV cache. It takes the memory that is left, so no two nodes agree on its size."""
 
-    storages: set[int] = field(default_factory=set)
+    storages: frozenset[int] = frozenset()
     blocks: int = 0
-    sizes: list[int] = field(default_factory=list)  # others that it may have, in blocks
+    sizes: tuple[int, ...] = ()  # others that it may have, in blocks
+
+    def holds(self, value: Any) -> bool:
+        """Whether it points into the pool, counts its blocks or strides over them all."""
+        if type(value) is int:  # a round count was fixed by the user, and divides much else
+            return value > 0 and self.blocks % _ALIGNED**2 != 0 and value % self.blocks == 0
+        return isinstance(value, _Pointer) and value.is_pools
+
+    def resized(self, value: Any, blocks: int) -> Any:
+        if isinstance(value, _Pointer):
+            return replace(value, size=value.size * blocks // self.blocks)
+        return value // self.blocks * blocks
 
 
 _pool = _Pool()
 
 
 def vary_pool(tensors: Any, blocks: int) -> None:
+    """From now on, kernels are also recorded for pools just under and over 2 GiB, and as large as the GPU."""
+    global _pool
     found = (each.untyped_storage() for each in tree_leaves(tensors) if isinstance(each, torch.Tensor))
-    storages = {each.data_ptr(): each.size() for each in found if each.size()}
-    if storages:
+    if storages := {each.data_ptr(): each.size() for each in found if each.size()}:
         border = blocks * _SMALL // max(storages.values())
         most = blocks * current_properties().total_memory // sum(storages.values())
         even = {size // _ALIGNED * _ALIGNED for size in (border - _ALIGNED, border + 2 * _ALIGNED, most)}
-        _pool.storages, _pool.blocks = set(storages), blocks
-        _pool.sizes = sorted(size + odd for size in even for odd in (0, 1) if 1 < size <= most)
+        sizes = (size + odd for size in sorted(even) if 1 < size <= most for odd in (0, 1))
+        _pool = _Pool(frozenset(storages), blocks, tuple(sizes))
 
 
 class _Kernel:
     def __init__(self, function: Any) -> None:
-        self._name, self._parameters = function.__name__, {each.name: each for each in function.params}
-        self._twin = twin = copy.copy(function)  # has a cache of its own, since nothing is built for it here
+        self._name, self._names = function.__name__, function.arg_names
+        self._free = {each.name for each in function.params if not each.is_constexpr}
+        self._specialised = self._free - {each.name for each in function.params if each.do_not_specialize}
+        self._twin = twin = copy.copy(function)  # with a cache of its own, which holds no machine code
         twin.device_caches, twin.pre_run_hooks = collections.defaultdict(twin.create_binder), []
-        self._first: dict[str, dict[str, Any]] = {}  # a launch, by its constants
-        self._launches: dict[str, dict[str, Any]] = {}  # by all that Triton tells apart
-        self._steps: dict[str, int] = {}  # of the integers that vary: what all their values are multiples of
-        self._pointers: dict[str, set[_Pointer]] = {}  # of those that vary: the kinds that were met
+        self._first: dict[str, Launch] = {}  # by its constants and types
+        self._launches: dict[str, Launch] = {}  # by all that Triton tells apart
+        self._steps: dict[str, int] = {}  # for each integer that varies, what its values are multiples of
+        self._pointers: dict[str, set[_Pointer]] = {}  # for each pointer that varies, those that were met
+        self._pasts: dict[str, int] = {}  # a hash of each argument's values, the same for two that are tied
 
-    def note(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        given = dict(zip(self._parameters, args, strict=False)) | kwargs
-        numbers = {name: value for name, value in given.items() if self._is_number(name, value)}
-        tensors = {name: value for name, value in given.items() if isinstance(value, torch.Tensor)}
-        launch = given | {name: self._pointer(tensor) for name, tensor in tensors.items()}
-        constants = repr(
-            [
-                (name, value.dtype if name in tensors else type(value) if self._is_free(name) else value)
-                for name, value in given.items()
-            ]
-        )
-        first, before = self._first.setdefault(constants, launch), self._choices()
-        for name, value in numbers.items():
-            if value != first[name] and not (_is_pools(value) or _is_pools(first[name])):
+    def note(self, args: tuple[Any, ...], kwargs: Launch) -> None:
+        given = dict(zip(self._names, args, strict=False)) | kwargs
+        launch = {name: _Pointer.to(it) if isinstance(it, torch.Tensor) else it for name, it in given.items()}
+        fixed = repr([self._fixed(name, value) for name, value in launch.items()])
+        first, before = self._first.setdefault(fixed, launch), self._choices()
+        open_ones = {
+            name: value
+            for name, value in launch.items()
+            if name in self._specialised and type(value) in (int, _Pointer)
+        }
+        for name, value in open_ones.items():
+            self._pasts[name] = hash((self._pasts.get(name), value))
+            if value == first[name] or _pool.holds(value) or _pool.holds(first[name]):
+                continue
+            if type(value) is int:
                 self._steps[name] = math.gcd(self._steps.get(name, 0), value, first[name])
-        for name in tensors:
-            if launch[name] != first[name] and _Pointer is type(launch[name]) is type(first[name]):
-                self._pointers.setdefault(name, set()).update([launch[name], first[name]])
-        kinds = [(value == 1, value % _ALIGNED == 0, _is_pools(value)) for value in numbers.values()]
-        is_new = (key := repr([constants, kinds, [launch[name] for name in tensors]])) not in self._launches
+            else:
+                self._pointers.setdefault(name, set()).update([value, first[name]])
+        key = repr([fixed, *map(_kind, open_ones.values())])
+        new = [] if key in self._launches else [launch]
         self._launches[key] = launch
-        for each in self._launches.values() if self._choices() != before else [launch] * is_new:
+        for each in new if self._choices() == before else self._launches.values():
             for variant in self._variants(each):
-                self._record(variant)
+                self.record(**variant)
 
-    def _is_free(self, name: str) -> bool:
-        return name in self._parameters and not self._parameters[name].is_constexpr
-
-    def _is_number(self, name: str, value: Any) -> bool:
-        return type(value) is int and self._is_free(name)
-
-    @staticmethod
-    def _pointer(tensor: Any) -> Any:
-        storage, pointer = tensor.untyped_storage(), _Pointer.to(tensor)
-        return (
-            _PoolPointer(pointer.dtype, pointer.offset, storage.size())
-            if storage.data_ptr() in _pool.storages
-            else pointer
-        )
-
-    def _choices(self) -> dict[str, list[Any]]:
-        numbers = {
-            name: [_ALIGNED, *[1] * (step == 1), *[_ALIGNED + 1] * bool(step % _ALIGNED)]
-            for name, step in self._steps.items()
-            if not self._parameters[name].do_not_specialize
-        }
-        return numbers | {name: sorted(kinds, key=repr) for name, kinds in self._pointers.items()}
-
-    def _variants(self, launch: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        choices = {
-            name: [each for each in values if _is_like(each, launch.get(name))] or [launch[name]]
-            for name, values in self._choices().items()
-            if name in launch
-        }
-        if math.prod(map(len, choices.values())) > _MOST:
-            Worker.current.note(
-                f"{self._name} has too many variants; only those that requests met are prebuilt"
-            )
-            choices = {}
-        for name, value in launch.items():
-            if _is_pools(value) and not self._is_free(name):
-                Worker.current.note(
-                    f"{self._name} is compiled for one size of KV cache; fix that size in the command"
-                )
-        for blocks, values in itertools.product([None, *_pool.sizes], itertools.product(*choices.values())):
-            sized = {
-                name: _resized(value, blocks)
-                for name, value in launch.items()
-                if blocks and self._is_free(name)
-            }
-            yield launch | sized | dict(zip(choices, values, strict=True))
-
-    def _record(self, variant: dict[str, Any]) -> None:
+    def record(self, *args: Any, **kwargs: Any) -> None:
         with hook.active().recording_only():  # type: ignore[union-attr]
-            _run(self._twin, grid=None, warmup=True, **variant)
+            _run(self._twin, *args, grid=None, warmup=True, **kwargs)
+
+    def _fixed(self, name: str, value: Any) -> Any:
+        return (name, getattr(value, "dtype", type(value)) if name in self._free else value)
+
+    def _choices(self) -> dict[tuple[str, ...], set[Any]]:
+        """The values to try, for each set of arguments that have always been equal."""
+        values: dict[str, set[Any]] = {name: set(kinds) for name, kinds in self._pointers.items()}
+        for name, step in self._steps.items():
+            values[name] = {_ALIGNED, *[1] * (step == 1), *[_ALIGNED + 1] * (step % _ALIGNED != 0)}
+        return {
+            tuple(other for other in values if self._pasts[other] == self._pasts[name]): values[name]
+            for name in values
+        }
+
+    def _variants(self, launch: Launch) -> Iterator[Launch]:
+        choices = [
+            [dict.fromkeys(names, each) for each in values if _is_like(each, launch.get(names[0]))] or [{}]
+            for names, values in self._choices().items()
+        ]
+        if math.prod(map(len, choices)) > _MOST:
+            Worker.current.note(
+                f"{self._name} has too many variants, so only those that were met are prebuilt"
+            )
+            choices = []
+        pools = {name: value for name, value in launch.items() if _pool.holds(value)}
+        if pools.keys() - self._free:
+            Worker.current.note(f"{self._name} is compiled for one size of KV cache, so fix that size")
+        sizes = [
+            {name: _pool.resized(pools[name], size) for name in pools.keys() & self._free}
+            for size in _pool.sizes
+        ]
+        for changes in itertools.product(*choices, [{}, *filter(None, sizes)]):
+            yield launch | {name: value for change in changes for name, value in change.items()}
 
 
-class _PoolPointer(_Pointer):
-    pass
+def _kind(value: Any) -> Any:
+    return (value == 1, value % _ALIGNED == 0, _pool.holds(value)) if type(value) is int else value
 
 
 def _is_like(choice: Any, value: Any) -> bool:
     return type(choice) is type(value) and getattr(choice, "dtype", None) == getattr(value, "dtype", None)
 
 
-def _is_pools(value: Any) -> bool:
-    """Whether it is a count of the KV cache's blocks, or a stride over them all."""
-    return type(value) is int and value > 0 and _pool.blocks % _ALIGNED**2 != 0 and value % _pool.blocks == 0
+class _Unbuilt:
+    """A kernel that is only warmed up is left to the build's pool, unless the program looks into it."""
 
+    def __init__(self, build: Callable[[], Any]) -> None:
+        self._build = build
 
-def _resized(value: Any, blocks: int) -> Any:
-    if isinstance(value, _PoolPointer):
-        return _Pointer(value.dtype, value.offset, value.size * blocks // _pool.blocks)
-    return value // _pool.blocks * blocks if _is_pools(value) else value
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._build(), name)
 
 
 _run = JITFunction.run
 
 
 def record(patches: Patches) -> None:
-    kernels: dict[int, tuple[Any, _Kernel]] = {}
+    kernels: dict[int, tuple[Any, _Kernel]] = {}  # a function's own hash is its source's
 
     def run(function: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        compiled = _run(function, *args, grid=grid, warmup=warmup, **kwargs)
-        if not warmup:
-            if id(function) not in kernels:
-                kernels[id(function)] = function, _Kernel(function)
-            kernels[id(function)][1].note(args, kwargs)
+        if id(function) not in kernels:
+            kernels[id(function)] = function, _Kernel(function)
+        _, kernel = kernels[id(function)]
+        call = functools.partial(_run, function, *args, grid=grid, warmup=warmup, **kwargs)
+        if warmup:
+            kernel.record(*args, **kwargs)
+            return _Unbuilt(call)
+        compiled = call()
+        kernel.note(args, kwargs)
         return compiled
 
     patches.set(JITFunction, "run", run)

@@ -16,6 +16,7 @@ class Worker:
     timings: int = 0  # benchmarks that were answered with a guess
     guesses: int = 0  # reads of a tensor's values that were answered with a guess
     reads: Counter[str] = field(default_factory=Counter)  # the same, by place
+    readers: tuple[str, ...] = ()  # files that only pass such values on, as a server does with its tokens
     gpus: int = 8  # all that torch's stand-in device guard offers
     peak: int = 0  # the most bytes that one GPU's tensors have taken
     workspaces: dict[int, object] = field(default_factory=dict)  # the BLAS library's, by device

@@ -64,16 +64,22 @@ def compute(operator, stock, *args, **kwargs):
         return stock.call_boxed(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs)
 
 
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    libraries, library = stand_in_for_libraries(), torch.library.Library("aten", "IMPL")
+def compute_on_host(prefixes=""):
+    library = torch.library.Library("aten", "IMPL")
     for name in {"aten::copy_", *torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")}:
-        if name.startswith("aten::") and not name.removeprefix("aten::").startswith(_LEFT):
+        space, _, short = name.partition("::")
+        if space == "aten" and short.startswith(prefixes) and not short.startswith(_LEFT):
             operator = torch._library.utils.lookup_op(name)
             if any(argument.name == "device" for argument in operator._schema.arguments):
                 continue
             kernel = partial(compute, operator, torch.library.get_kernel(name, "CUDA"))
             library.m.impl(name, torch._C.DispatchKey.CUDA, kernel, False)
+    return library
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    libraries = stand_in_for_libraries(), compute_on_host()
     del sys.argv[0]
     runpy.run_path(sys.argv[0], run_name="__main__")
     print("peak", torch.cuda.max_memory_allocated())

@@ -29,5 +29,7 @@ def save(kind, directory, weights=False):
     tokens = [*letters, *(f"a{letter}" for letter in letters)]
     tokenizer = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=letters[2]).save_pretrained(directory)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=letters[2]).save_pretrained(
+        directory
+    )
     return directory

@@ -1,7 +1,7 @@
 """vLLM's compiled models, each with Dynamo's and Inductor's output, come from the store and go to it.
 
-An entry's body is a line of JSON, then the file that vLLM saved. vLLM runs such a file without its guards. Here
-it may have been made from other weights, so the line has all that Dynamo read of the model, and that is checked.
+An entry's body is a line of JSON, then the file that vLLM saved. vLLM runs such a file without its guards.
+Ours may have been made from other weights, so the line has what Dynamo read of the model, and that is checked.
 """
 
 import hashlib
@@ -80,7 +80,7 @@ class _CompiledModel(Outcome):
         self._read: dict[str, str] = {}
 
     def find(self, load: Callable[[str], Any], path: str) -> Any:
-        """What vLLM has at `path` comes second. With None, vLLM goes on to compile the model and save it there."""
+        """What vLLM has at `path` comes second. Given None, vLLM compiles the model and saves it there."""
         key, store = self._key, self._server.store
         assert key is not None
         found = search(store, key, [key], self._place, partial(self._open, load))

@@ -1,17 +1,21 @@
 """What vLLM needs beyond the virtual GPU: no weights, no hardware's libraries, and requests that end."""
 
 import contextlib
+import os
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from torchext._imports import when_imported
+from torchext.inductor.role import Role
 from torchext.patching import MissingHookPoint, Patches, probing
+from torchext.processes import send
 from torchext.servers import traffic
-from torchext.virtual import device, memory, variants
+from torchext.virtual import device, memory, messages, variants
 from torchext.virtual.operators import replace
 from torchext.virtual.properties import DEVICE_COUNT
 from torchext.virtual.stand_ins import nothing, untraced
@@ -24,7 +28,7 @@ _VARIABLES = {
     "VLLM_USE_RUST_FRONTEND": None,
 }
 # None of these is in vLLM's key.
-_ARGUMENTS = {
+_ARGUMENTS: dict[str, Any] = {
     "host": "127.0.0.1",
     "port": 0,
     **dict.fromkeys(
@@ -44,14 +48,21 @@ _OPTIONS: tuple[dict[str, Any], ...] = (
 )
 
 
-def join(patches: Patches) -> None:
+_READERS = ("v1/outputs.py", "v1/worker/gpu/async_utils.py", "v1/worker/gpu_model_runner.py")
+
+
+def join(patches: Patches, role: Role) -> None:
     """In each process of a command, once it has imported vLLM."""
     for name, value in {**_VARIABLES, "VLLM_CACHE_ROOT": tempfile.mkdtemp()}.items():
         patches.set_variable(name, value)
+    Worker.current.readers += tuple(os.path.join(sys.modules["vllm"].__path__[0], each) for each in _READERS)
     device.offer(patches, DEVICE_COUNT)
-    traffic.drive(patches, _OPTIONS)
+    traffic.drive(patches, role, _OPTIONS)
     for module, patch in _PATCHES.items():
-        when_imported(module, lambda module=module, patch=patch: _attempt(patches, patch, module))  # type: ignore[misc]
+        when_imported(module, partial(_attempt, patches, patch, module))
+    if role is Role.BUILD:
+        variants.record(patches)
+        when_imported(_WORKER, partial(_attempt, patches, _vary_sizes, _WORKER))
 
 
 def _attempt(patches: Patches, patch: Callable[[Patches, Any], None], module: str) -> None:
@@ -68,7 +79,7 @@ def _listen_privately(patches: Patches, module: Any) -> None:
             parsed = parse(*args, **kwargs)
             if {"model", "host"} <= vars(parsed).keys():
                 vars(parsed).update({name: value for name, value in _ARGUMENTS.items() if name in parsed})
-                traffic.announce()
+                send(messages.Serving())
             return parsed
 
         return parse_args
@@ -93,12 +104,12 @@ def _answer_views(patches: Patches, module: Any) -> None:
     """These two operators return another view of the same memory, which no schema can say."""
 
     def on_device(tensor: Any) -> Any:
-        view = memory.allocate(tensor.shape, tensor.stride(), tensor.dtype)
-        return view
+        return memory.allocate(tensor.shape, tensor.stride(), tensor.dtype)
 
-    if hasattr(torch.ops._C, "weak_ref_tensor"):
+    native = module.torch.ops._C
+    if hasattr(native, "weak_ref_tensor"):
         replace("_C::weak_ref_tensor", untraced(torch.Tensor.detach))
-    if hasattr(torch.ops._C, "get_cuda_view_from_cpu_tensor"):
+    if hasattr(native, "get_cuda_view_from_cpu_tensor"):
         replace("_C::get_cuda_view_from_cpu_tensor", untraced(on_device), "CPU")
 
 
@@ -159,7 +170,18 @@ def _sample_one_token(patches: Patches, module: Any) -> None:
     patches.wrap(module.GPUModelRunner, "sample_tokens", reporting)
 
 
-def _name_the_kv_cache(patches: Patches, module: Any) -> None:
+def _vary_sizes(patches: Patches, module: Any) -> None:
+    """Those of the KV cache, and of a step: how many tokens requests bring together is a matter of timing."""
+
+    def stepping(warm_up: Any) -> Any:
+        def call(worker: Any) -> Any:
+            result = warm_up(worker)
+            for tokens in traffic.ladder(worker.vllm_config.scheduler_config.max_num_batched_tokens):
+                worker.model_runner._dummy_run(tokens, skip_eplb=True)
+            return result
+
+        return call
+
     def naming(initialize: Any) -> Any:
         def call(worker: Any, kv_cache_config: Any) -> None:
             initialize(worker, kv_cache_config)
@@ -171,8 +193,10 @@ def _name_the_kv_cache(patches: Patches, module: Any) -> None:
         return call
 
     patches.wrap(module.Worker, "initialize_from_config", naming, needs=["kv_cache_config"])
+    patches.wrap(module.Worker, "compile_or_warm_up_model", stepping)
 
 
+_WORKER = "vllm.v1.worker.gpu_worker"
 _COMMUNICATORS = "vllm.distributed.device_communicators"
 _PATCHES: dict[str, Callable[[Patches, Any], None]] = {
     "vllm.utils.argparse_utils": _listen_privately,
@@ -184,5 +208,4 @@ _PATCHES: dict[str, Callable[[Patches, Any], None]] = {
     f"{_COMMUNICATORS}.quick_all_reduce": lambda patches, module: patches.set(module, "quick_ar", False),
     f"{_COMMUNICATORS}.aiter_custom_all_reduce": _stand_in_for_aiters_reducer,
     "vllm.v1.worker.gpu.model_runner": _sample_one_token,
-    "vllm.v1.worker.gpu_worker": _name_the_kv_cache,
 }

@@ -28,3 +28,7 @@ class Finder:
 
 
 sys.meta_path.insert(0, Finder())
+if os.environ.get("FAKE_HIP_DEVICES"):
+    from torchext._imports import when_imported
+
+    when_imported("vllm.v1.worker.gpu_worker", lambda: importlib.import_module("support.servers.on_node"))
