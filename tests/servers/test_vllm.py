@@ -59,9 +59,15 @@ def test_a_server_starts_and_answers_without_compiling(builder, tmp_path, kind, 
     def on_node(gpu):
         node = machine(tmp_path, [gpu._replace(target_id=gpu.target_id.replace("xnack-", "xnack+"))] * ranks)
         variables = {"VLLM_LOOPBACK_IP": "127.0.0.1", "VLLM_ENGINE_READY_TIMEOUT_S": 999}
-        with serving(node, ["--pack", pack, "--strict"], [elsewhere, *flags, *NODES[gpu]], variables) as server:
+        with serving(
+            node, ["--pack", pack, "--strict"], [elsewhere, *flags, *NODES[gpu]], variables
+        ) as server:
             plan = partial(traffic.for_the_gate, [{"prompt_logprobs": 3}], seed=gpu.compute_units)
-            answers = [response.status_code for _, response in traffic.exchange(server.port, plan)] if server.seconds else []
+            answers = (
+                [response.status_code for _, response in traffic.exchange(server.port, plan)]
+                if server.seconds
+                else []
+            )
         assert answers == [200] * 50, server.log
         assert (server.stats["details"], server.stats["builds"], server.stats["graph_hits"]) == ([], 0, ranks)
         assert not any(words in server.log for words in COMPILED)

@@ -1,5 +1,7 @@
 """Waits for a program to import a server, and then patches it."""
 
+from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from torchext._imports import when_imported
@@ -24,18 +26,12 @@ def join(role: Role, log: "GraphLog | None" = None) -> None:
 
         monitor.patch(_patches, role is Role.NODE)
 
-    def start_vllm_virtually() -> None:
-        from torchext.servers.vllm import virtual
-
-        virtual.join(_patches, role)
-
-    def stop_aiter_short() -> None:
-        from torchext.servers import aiter
-
-        aiter.join(_patches)
+    def start_virtually(module: str) -> None:
+        import_module(f"{__package__}.{module}").SERVER.join(_patches, role)
 
     when_imported("vllm.compilation.decorators", serve_vllms_graphs)
     when_imported("vllm.utils.jit_monitor", inform_vllms_monitor)
     if role is not Role.NODE:
-        when_imported("vllm", start_vllm_virtually)
-        when_imported("aiter.jit.core", stop_aiter_short)
+        when_imported("vllm", partial(start_virtually, "vllm.virtual"))
+        when_imported("sglang", partial(start_virtually, "sglang"))
+        when_imported("aiter.jit.core", lambda: import_module(f"{__package__}.aiter").join(_patches))

@@ -35,6 +35,7 @@ _SAMPLING: tuple[Options, ...] = (
     {"logit_bias": {"3": 1.0}},
 )
 _LOGPROBS: tuple[Options, ...] = tuple({"logprobs": count} for count in range(21))
+_HOST = "127.0.0.1"
 _LARGE_BATCH = 512
 _NEW_TOKENS = 4
 _GATES_ROUNDS = 25  # of two requests each
@@ -78,7 +79,9 @@ def for_the_gate(extra: Sequence[Options], longest: int, seed: int = 0) -> Itera
     def request() -> Request:
         length = round(longest ** chance.random())
         prompts = round(min(_LARGE_BATCH // 4, 4 * longest // length) ** chance.random())
-        chosen: list[Options] = [chance.choice([{}, *kind]) for kind in (_SAMPLING, _SAMPLING, [*_LOGPROBS, *extra])]
+        chosen: list[Options] = [
+            chance.choice([{}, *kind]) for kind in (_SAMPLING, _SAMPLING, [*_LOGPROBS, *extra])
+        ]
         options = {name: value for each in chosen for name, value in each.items()}
         return Request(prompts, length, options, chance.choice([0, chance.randint(0, length)]))
 
@@ -87,7 +90,7 @@ def for_the_gate(extra: Sequence[Options], longest: int, seed: int = 0) -> Itera
 
 def exchange(port: int, plan: Plan) -> Iterator[tuple[Request, httpx.Response]]:
     """Sends the plan's requests to the server on that port of the loopback."""
-    client = httpx.Client(base_url=f"http://127.0.0.1:{port}/v1", timeout=_PATIENCE, trust_env=False)
+    client = httpx.Client(base_url=f"http://{_HOST}:{port}/v1", timeout=_PATIENCE, trust_env=False)
     chance = random.Random(1)
 
     def post(path: str, request: Request) -> httpx.Response:
@@ -108,14 +111,15 @@ def exchange(port: int, plan: Plan) -> Iterator[tuple[Request, httpx.Response]]:
 
 
 def drive(patches: Patches, role: Role, extra: Sequence[Options]) -> None:
-    """An HTTP server that this process starts takes a free port of the loopback, and gets the requests."""
+    """An HTTP server that this process starts listens on the loopback alone, and gets the requests."""
     plan = partial(for_a_build if role is Role.BUILD else for_the_gate, extra)
 
     def privately(startup: Any) -> Any:
         async def start(server: Any, sockets: Any = None) -> None:
-            listener = socket.create_server(("127.0.0.1", 0))
-            await startup(server, [listener])
-            threading.Thread(target=_exercise, args=(listener.getsockname()[1], plan), daemon=True).start()
+            hosts = {each.getsockname()[0] for each in sockets} if sockets else {server.config.host}
+            await startup(server, sockets if hosts == {_HOST} else [socket.create_server((_HOST, 0))])
+            port = server.servers[0].sockets[0].getsockname()[1]
+            threading.Thread(target=_exercise, args=(port, plan), daemon=True).start()
 
         return start
 

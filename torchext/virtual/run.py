@@ -30,7 +30,7 @@ from torchext.targets import Profile
 from torchext.targets.installed import is_rocm_torch
 from torchext.virtual import messages, native
 from torchext.virtual.command import Command
-from torchext.virtual.properties import DEVICE_COUNT
+from torchext.virtual.properties import DEVICE_COUNT, DeviceProperties
 
 _COLOUR = re.compile(rb"\x1b\[[\d;]*m")
 _LINES_SHOWN = 20
@@ -200,6 +200,7 @@ class Run:
 def _write_rocminfo(directory: Path, profile: Profile) -> None:
     """Libraries such as AITER ask that program for the GPU."""
     text = f"Agent 1\n  Name: {profile.target}\n  Device Type: GPU\n  Compute Unit: {profile.compute_units}"
+    text += f"\n  Pool 1\n    Size: {(size := DeviceProperties.of(profile).total_memory >> 10)}({size:#x}) KB"
     (directory / "rocminfo").write_text(f"#!/bin/sh\necho {shlex.quote(text)}\n")
     (directory / "rocminfo").chmod(0o755)
 

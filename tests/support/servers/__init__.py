@@ -51,7 +51,12 @@ def serving(node, runner, arguments, env=None):
     log, output, started = node.directory / "log", node.directory / "output", time.monotonic()
     with log.open("w") as errors, output.open("w") as results:
         process = subprocess.Popen(
-            [*map(str, command)], env=environ, cwd=node.directory, stdout=results, stderr=errors, process_group=0
+            [*map(str, command)],
+            env=environ,
+            cwd=node.directory,
+            stdout=results,
+            stderr=errors,
+            process_group=0,
         )
     try:
         while process.poll() is None and server.seconds is None:

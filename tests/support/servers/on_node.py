@@ -20,13 +20,16 @@ with warnings.catch_warnings(action="ignore"):
         if space.startswith(("_C", "_moe_C")) and not torch._library.utils.lookup_op(name)._schema.returns:
             library = libraries.setdefault(space, torch.library.Library(space, "IMPL"))
             library.m.impl(name, torch._C.DispatchKey.CUDA, nothing, False)
+    libraries["_C"].m.impl("weak_ref_tensor", torch._C.DispatchKey.CUDA, torch.Tensor.detach, False)
     libraries["_C"].m.impl(
         "get_cuda_view_from_cpu_tensor", torch._C.DispatchKey.CPU, lambda tensor: tensor.cuda(), False
     )
 
 
 def fake_group(options, _):
-    return FakeProcessGroup._create_internal(options.group_rank, options.group_size, FakeProcessGroup.Options())
+    return FakeProcessGroup._create_internal(
+        options.group_rank, options.group_size, FakeProcessGroup.Options()
+    )
 
 
 distributed_c10d.Backend._ensure_backend_registered("nccl")
@@ -45,7 +48,11 @@ def sample_tokens(runner, *args, original=GPUModelRunner.sample_tokens):
 
 def zeros(tensors):
     return tensors._replace(
-        **{name: torch.zeros_like(it, device="cpu") for name, it in tensors._asdict().items() if torch.is_tensor(it)}
+        **{
+            name: torch.zeros_like(it, device="cpu")
+            for name, it in tensors._asdict().items()
+            if torch.is_tensor(it)
+        }
     )
 
 

@@ -2,31 +2,19 @@
 
 import contextlib
 import os
-import sys
 import tempfile
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 
-from torchext._imports import when_imported
-from torchext.inductor.role import Role
-from torchext.patching import MissingHookPoint, Patches, probing
+from torchext.patching import Patches
 from torchext.processes import send
 from torchext.servers import traffic
-from torchext.virtual import device, memory, messages, variants
+from torchext.servers.starting import Server, leave_rccl_alone, share_one_node
+from torchext.virtual import memory, messages, variants
 from torchext.virtual.operators import replace
-from torchext.virtual.properties import DEVICE_COUNT
 from torchext.virtual.stand_ins import nothing, untraced
-from torchext.virtual.worker import Worker
 
-_VARIABLES = {
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_LOOPBACK_IP": "127.0.0.1",
-    "VLLM_API_KEY": None,
-    "VLLM_USE_RUST_FRONTEND": None,
-}
 # None of these is in vLLM's key.
 _ARGUMENTS: dict[str, Any] = {
     "host": "127.0.0.1",
@@ -39,38 +27,6 @@ _ARGUMENTS: dict[str, Any] = {
     "grpc": False,
     "api_server_count": 1,
 }
-_OPTIONS: tuple[dict[str, Any], ...] = (
-    {"bad_words": ["a b", "c"]},
-    {"allowed_token_ids": [0, 1, 2]},
-    {"min_tokens": 2, "stop_token_ids": [5]},
-    {"structured_outputs": {"regex": "[\\s\\S]*"}},
-    *({"prompt_logprobs": count} for count in (0, 1, 2, 4, 5, 8, 15, 16, 20)),
-)
-
-
-_READERS = ("v1/outputs.py", "v1/worker/gpu/async_utils.py", "v1/worker/gpu_model_runner.py")
-
-
-def join(patches: Patches, role: Role) -> None:
-    """In each process of a command, once it has imported vLLM."""
-    for name, value in {**_VARIABLES, "VLLM_CACHE_ROOT": tempfile.mkdtemp()}.items():
-        patches.set_variable(name, value)
-    Worker.current.readers += tuple(os.path.join(sys.modules["vllm"].__path__[0], each) for each in _READERS)
-    device.offer(patches, DEVICE_COUNT)
-    traffic.drive(patches, role, _OPTIONS)
-    for module, patch in _PATCHES.items():
-        when_imported(module, partial(_attempt, patches, patch, module))
-    if role is Role.BUILD:
-        variants.record(patches)
-        when_imported(_WORKER, partial(_attempt, patches, _vary_sizes, _WORKER))
-
-
-def _attempt(patches: Patches, patch: Callable[[Patches, Any], None], module: str) -> None:
-    try:
-        with probing():
-            patch(patches, sys.modules[module])
-    except MissingHookPoint as error:
-        Worker.current.note(f"torchext does not know this release of vLLM: {error.message}")
 
 
 def _listen_privately(patches: Patches, module: Any) -> None:
@@ -111,23 +67,6 @@ def _answer_views(patches: Patches, module: Any) -> None:
         replace("_C::weak_ref_tensor", untraced(torch.Tensor.detach))
     if hasattr(native, "get_cuda_view_from_cpu_tensor"):
         replace("_C::get_cuda_view_from_cpu_tensor", untraced(on_device), "CPU")
-
-
-def _share_one_node(patches: Patches, module: Any) -> None:
-    patches.set(
-        module,
-        "in_the_same_node_as",
-        lambda group, source_rank=0: [True] * (group.size() if hasattr(group, "size") else group.world_size),
-    )
-
-
-def _leave_rccl_alone(patches: Patches, module: Any) -> None:
-    """Without the library, vLLM reduces through torch's process groups. Its graphs are the same."""
-
-    def lacking(*_: Any) -> None:
-        raise OSError("a virtual GPU has no RCCL")
-
-    patches.set(module, "NCCLLibrary", lacking)
 
 
 class _Reducer:
@@ -196,16 +135,35 @@ def _vary_sizes(patches: Patches, module: Any) -> None:
     patches.wrap(module.Worker, "compile_or_warm_up_model", stepping)
 
 
-_WORKER = "vllm.v1.worker.gpu_worker"
-_COMMUNICATORS = "vllm.distributed.device_communicators"
-_PATCHES: dict[str, Callable[[Patches, Any], None]] = {
-    "vllm.utils.argparse_utils": _listen_privately,
-    "vllm.engine.arg_utils": _load_no_weights,
-    "vllm._custom_ops": _answer_views,
-    "vllm.distributed.parallel_state": _share_one_node,
-    f"{_COMMUNICATORS}.pynccl": _leave_rccl_alone,
-    f"{_COMMUNICATORS}.custom_all_reduce": lambda patches, module: patches.set(module, "custom_ar", False),
-    f"{_COMMUNICATORS}.quick_all_reduce": lambda patches, module: patches.set(module, "quick_ar", False),
-    f"{_COMMUNICATORS}.aiter_custom_all_reduce": _stand_in_for_aiters_reducer,
-    "vllm.v1.worker.gpu.model_runner": _sample_one_token,
-}
+_COMMUNICATORS = "distributed.device_communicators"
+SERVER = Server(
+    "vllm",
+    variables={
+        **dict.fromkeys(("VLLM_HOST_IP", "VLLM_LOOPBACK_IP"), "127.0.0.1"),
+        **dict.fromkeys(("VLLM_API_KEY", "VLLM_USE_RUST_FRONTEND", "VLLM_PORT", "VLLM_FORCE_AOT_LOAD")),
+        "VLLM_CACHE_ROOT": os.path.join(tempfile.gettempdir(), "vllm"),  # a warm one would hide kernels
+        **dict.fromkeys(("VLLM_ENGINE_READY_TIMEOUT_S", "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"), "1000000"),
+    },
+    options=[
+        {"bad_words": ["a b", "c"]},
+        {"allowed_token_ids": [0, 1, 2]},
+        {"min_tokens": 2, "stop_token_ids": [5]},
+        {"structured_outputs": {"regex": "[\\s\\S]*"}},
+        *({"prompt_logprobs": count} for count in (0, 1, 2, 4, 5, 8, 15, 16, 20)),
+    ],
+    readers=["v1/outputs.py", "v1/worker/gpu/async_utils.py", "v1/worker/gpu_model_runner.py"],
+    patches={
+        "utils.argparse_utils": _listen_privately,
+        "engine.arg_utils": _load_no_weights,
+        "_custom_ops": _answer_views,
+        "distributed.parallel_state": share_one_node,
+        f"{_COMMUNICATORS}.pynccl": leave_rccl_alone,
+        f"{_COMMUNICATORS}.custom_all_reduce": lambda patches, module: patches.set(
+            module, "custom_ar", False
+        ),
+        f"{_COMMUNICATORS}.quick_all_reduce": lambda patches, module: patches.set(module, "quick_ar", False),
+        f"{_COMMUNICATORS}.aiter_custom_all_reduce": _stand_in_for_aiters_reducer,
+        "v1.worker.gpu.model_runner": _sample_one_token,
+    },
+    patches_for_builds={"v1.worker.gpu_worker": _vary_sizes},
+)

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 
 class Finder:
@@ -16,7 +17,7 @@ class Finder:
             ctypes.CDLL(torch / "lib/libcuda.so.1", ctypes.RTLD_GLOBAL)
         if name in ("vllm._C", "vllm._rocm_C"):
             return importlib.util.spec_from_loader(name, self)
-        if name.startswith("vllm._") and name.endswith("libtorch"):
+        if name == "sgl_kernel" or (name.startswith("vllm._") and name.endswith("libtorch")):
             sys.setdlopenflags(os.RTLD_LAZY)
         return None
 
@@ -32,3 +33,26 @@ if os.environ.get("FAKE_HIP_DEVICES"):
     from torchext._imports import when_imported
 
     when_imported("vllm.v1.worker.gpu_worker", lambda: importlib.import_module("support.servers.on_node"))
+
+
+class Aiter:
+    """On ROCm, SGLang imports AITER even where it is switched off."""
+
+    def find_spec(self, name, path, target=None):
+        if name.partition(".")[0] == "aiter" and "sglang" in sys.modules:
+            return importlib.util.spec_from_loader(name, self, is_package=True)
+        return None
+
+    def create_module(self, spec):
+        return None
+
+    def exec_module(self, module):
+        def missing(name):
+            if name.startswith("__"):
+                raise AttributeError(name)
+            return mock.Mock(name=name, side_effect=AssertionError(f"{module.__name__}.{name} was called"))
+
+        module.__getattr__ = missing
+
+
+sys.meta_path.append(Aiter())
