@@ -35,7 +35,8 @@ def patch(patches: Patches, backend: Backend) -> Callable[..., Any]:
         if backend.role is Role.VERIFY:
             Miss("graph", name, LEFT_TO_INDUCTOR, "it is compiled with no look-up").count()
         else:
-            backend.log.refusals.append(f"the graph of {name} is not stored: it has a backend of its own")
+            with backend.log.watching():
+                backend.log.refusals.append(f"the graph of {name} is not stored: it has a backend of its own")
 
     def nested(function: Callable[..., Any], is_stock: bool) -> Callable[..., Any]:
         @functools.wraps(function, updated=())

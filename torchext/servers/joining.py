@@ -1,5 +1,6 @@
 """Waits for a program to import a server, and then patches it."""
 
+import threading
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from torchext.inductor.outcome import GraphLog
 
 _patches = Patches()
+_first = threading.Lock()  # SGLang may borrow operators from vLLM
 
 
 def join(role: Role, log: "GraphLog | None" = None) -> None:
@@ -27,7 +29,8 @@ def join(role: Role, log: "GraphLog | None" = None) -> None:
         monitor.patch(_patches, role is Role.NODE)
 
     def start_virtually(module: str) -> None:
-        import_module(f"{__package__}.{module}").SERVER.join(_patches, role)
+        if _first.acquire(blocking=False):
+            import_module(f"{__package__}.{module}").SERVER.join(_patches, role)
 
     when_imported("vllm.compilation.decorators", serve_vllms_graphs)
     when_imported("vllm.utils.jit_monitor", inform_vllms_monitor)

@@ -3,10 +3,13 @@
 import socket
 from typing import Any
 
+from torchext.job.misses import COMPILED_ON_THE_NODE, Miss
 from torchext.patching import Patches
 from torchext.processes import send
 from torchext.servers.starting import Server, leave_rccl_alone, share_one_node
-from torchext.virtual import messages, variants
+from torchext.virtual import memory, messages, variants
+from torchext.virtual.stand_ins import untraced
+from torchext.virtual.worker import Worker
 
 _ARGUMENTS: dict[str, Any] = {
     "host": "127.0.0.1",
@@ -34,6 +37,35 @@ def _listen_privately(patches: Patches, module: Any) -> None:
     patches.wrap(module.ServerArgs, "from_cli_args", changing)
 
 
+class _HipModule:
+    def __init__(self, path: Any) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        def launch(*args: Any) -> None:
+            for argument in args:
+                memory.forget(argument)
+
+        return untraced(launch)
+
+
+def _build_no_hip_modules(patches: Patches, module: Any) -> None:
+    """SGLang builds some kernels with hipcc at their first use, and has a cache of its own for those."""
+
+    def counting(find: Any) -> Any:
+        def call(*, spec: Any, scope: Any) -> Any:
+            if find(spec=spec, scope=scope) is None:
+                detail = "SGLang builds it with hipcc, unless its own cache has it; a pack holds none"
+                Miss("kernel", spec.module_name, COMPILED_ON_THE_NODE, detail).count()
+                Worker.current.note("SGLang's own HIP modules are not in the pack")
+            return scope
+
+        return call
+
+    patches.wrap(module, "_find_prebuilt", counting, needs=["spec", "scope"])
+    patches.set(module, "_load", _HipModule)
+
+
 def _vary_the_kv_cache(patches: Patches, module: Any) -> None:
     def naming(allocate: Any) -> Any:
         def call(runner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -52,9 +84,10 @@ SERVER = Server(
     "sglang",
     variables={"SGLANG_HOST_IP": "127.0.0.1"},
     options=[{"min_tokens": 2, "stop_token_ids": [5]}, {"regex": "[\\s\\S]*"}, {"echo": True, "logprobs": 2}],
-    readers=["srt/managers/"],
+    readers=["srt/managers/", "srt/layers/logprob_processor.py", "srt/utils/device.py"],
     patches={
         "srt.server_args": _listen_privately,
+        "kernels.jit.utils.compile.loader": _build_no_hip_modules,
         "srt.distributed.parallel_state": share_one_node,
         "srt.distributed.device_communicators.pynccl": leave_rccl_alone,
     },

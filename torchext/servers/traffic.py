@@ -105,7 +105,7 @@ def exchange(port: int, plan: Plan) -> Iterator[tuple[Request, httpx.Response]]:
     with client, ThreadPoolExecutor(2) as pool:
         model = client.get("models").raise_for_status().json()["data"][0]
         path = "embeddings" if post("completions", Request(1, 1)).status_code in (404, 501) else "completions"
-        for requests in plan(model["max_model_len"] - _NEW_TOKENS - 1):
+        for requests in plan(model["max_model_len"] - 2 * _NEW_TOKENS):
             if path == "completions" or not any(request.options for request in requests):
                 yield from zip(requests, pool.map(partial(post, path), requests), strict=True)
 

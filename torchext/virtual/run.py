@@ -33,6 +33,7 @@ from torchext.virtual.command import Command
 from torchext.virtual.properties import DEVICE_COUNT, DeviceProperties
 
 _COLOUR = re.compile(rb"\x1b\[[\d;]*m")
+_ERROR = re.compile(rb"(^|[])] +)[\w.]*(Error|Exception): ")  # a traceback's end, after any prefix of a log
 _LINES_SHOWN = 20
 _LONGEST_LINE = 1 << 16
 
@@ -73,6 +74,7 @@ class Run:
         self._log, self._resources = setting.log, ExitStack()
         self._connections: list[Connection] = []
         self._tail, self._partial = collections.deque[bytes](maxlen=_LINES_SHOWN), b""
+        self._first_error: list[bytes] = []
         self._directory = directory = setting.isolation.root / secrets.token_hex(3)
         self.layer = directory / "layer"
         for name in ("tmp", "journal", "bin"):
@@ -170,11 +172,14 @@ class Run:
         if not data or len(self._partial) > _LONGEST_LINE:
             lines, self._partial = [*lines, self._partial], b""
         self._tail += (lines := [line for line in lines if line.strip()])
+        self._first_error = self._first_error or [*filter(_ERROR.search, lines)][:1]
         if self._log:
             self._log.write(b"".join(b"[%s] %s\n" % (self.name.encode(), line) for line in lines))
 
     def last_lines(self) -> list[str]:
-        return [redact(_COLOUR.sub(b"", line).decode(errors="replace"))[:300] for line in self._tail]
+        """Also its first error. A server's last lines only say that another of its processes has died."""
+        lines = [*(line + b" [...]" for line in self._first_error if line not in self._tail), *self._tail]
+        return [redact(_COLOUR.sub(b"", line).decode(errors="replace"))[:300] for line in lines]
 
     def kill(self) -> None:
         """Also those of its processes that have left its group, as daemons do."""

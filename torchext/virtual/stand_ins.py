@@ -1,6 +1,7 @@
 """Streams, events, generators and graphs of the virtual GPU. torch's own would ask the runtime."""
 
 import contextlib
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -48,15 +49,18 @@ class Event(torch.Event):  # type: ignore[misc]
 
 
 class Stream(torch.Stream):  # type: ignore[misc]
-    """Every stream is its device's default one."""
+    """Every stream is its device's default one, though a new one has a handle of its own."""
 
-    cuda_stream = 0
+    cuda_stream: int
+    _handles = itertools.count(1)
 
     def __new__(cls, device: Any = None, priority: int = 0, **identity: int) -> "Stream":
-        if not identity:
+        if is_new := not identity:
             current = torch.accelerator.current_stream(device)
             identity = {name: getattr(current, name) for name in ("stream_id", "device_index", "device_type")}
-        return super().__new__(cls, **identity)  # type: ignore[no-any-return]
+        stream: Stream = super().__new__(cls, **identity)
+        stream.cuda_stream = next(cls._handles) if is_new else 0
+        return stream
 
     def record_event(self, event: Event | None = None) -> Event:
         return event or Event()
@@ -72,6 +76,9 @@ class Graph:
 
     __init__ = capture_begin = capture_end = instantiate = replay = reset = nothing
     register_generator_state = enable_debug_mode = nothing
+
+    def raw_cuda_graph_exec(self) -> int:
+        return 0
 
     def pool(self) -> tuple[int, int]:
         return 0, 1

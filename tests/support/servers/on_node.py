@@ -1,5 +1,6 @@
-"""What vLLM lacks on the stand-in node: RCCL, kernels of its own for this GPU, and tokens from its sampler."""
+"""What vLLM lacks on the stand-in node: RCCL, its own kernels for this GPU, and tokens from its sampler."""
 
+import os
 import warnings
 
 import numpy as np
@@ -56,5 +57,13 @@ def zeros(tensors):
     )
 
 
+def load_model(runner, *args, original=GPUModelRunner.load_model, **kwargs):
+    """As if a constant came from the checkpoint."""
+    original(runner, *args, **kwargs)
+    if epsilon := os.environ.get("EPSILON_IN_THE_WEIGHTS"):
+        runner.model.model.norm.variance_epsilon = float(epsilon)
+
+
+GPUModelRunner.load_model = load_model
 GPUModelRunner.sample_tokens = sample_tokens
 LogprobsTensors.to_cpu_nonblocking = zeros

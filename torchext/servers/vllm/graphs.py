@@ -1,7 +1,7 @@
 """vLLM's compiled models, each with Dynamo's and Inductor's output, come from the store and go to it.
 
 An entry's body is a line of JSON, then the file that vLLM saved. vLLM runs such a file without its guards.
-Ours may have been made from other weights, so the line has what Dynamo read of the model, and that is checked.
+Ours may have been made from other weights, so the line has what Dynamo read of the model, to be checked.
 """
 
 import hashlib
@@ -33,7 +33,6 @@ from torchext.needs import private
 from torchext.patching import MissingHookPoint, Patches, probing, require
 from torchext.serving import hook
 
-_WITHOUT = "this vLLM compiles its graphs as usual, and only its kernels are served"
 _MODEL = "L['self']"  # in the names of Dynamo's guards
 
 
@@ -49,7 +48,7 @@ def serve(patches: Patches, role: Role, log: GraphLog) -> None:
                     needs.VLLM_GRAPHS.check()
                     compiled = _CompiledModel(model, server, role, log)
             except MissingHookPoint as error:
-                warn_once(f"{_WITHOUT}: {error.message}")
+                _fall_back(error, log)
                 return load(model, path)
             with log.watching():
                 return compiled.find(partial(load, model), path)
@@ -64,7 +63,15 @@ def serve(patches: Patches, role: Role, log: GraphLog) -> None:
             needs=["model", "aot_compilation_path"],
         )
     except MissingHookPoint as error:
-        warn_once(f"{_WITHOUT}: {error.message}")
+        _fall_back(error, log)
+
+
+def _fall_back(error: MissingHookPoint, log: GraphLog) -> None:
+    warn_once(
+        why := f"this vLLM compiles its graphs as usual, and only its kernels are served: {error.message}"
+    )
+    with log.watching():
+        log.refusals.append(why)
 
 
 class _CompiledModel(Outcome):

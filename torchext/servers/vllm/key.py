@@ -92,6 +92,9 @@ def make_key(model: Any, place: Place) -> GraphKey:
 
 def _text(name: str, value: Any) -> str:
     """A long value or a secret is shown as its digest."""
-    text = plain_text(value) or repr(normalize_value(value))
+    try:
+        text = plain_text(value) or repr(normalize_value(value))
+    except TypeError:  # so vLLM has only asked whether there is one
+        text = type(value).__qualname__
     is_shown = len(text) <= 100 and (not isinstance(value, str) or redact_variable(name, text) == text)
     return text if is_shown else "#" + hash_of(text)[:32]

@@ -4,7 +4,11 @@ import os
 from types import SimpleNamespace
 
 _TARGETS = [word.partition(":")[0] for word in os.environ.get("FAKE_HIP_DEVICES", "").split()[::3]]
-_GPUS = {"gfx90a": ("0x740c", "AMD Instinct MI250X/MI250", 64), "gfx942": ("0x74a1", "Aqua Vanjaram", 192)}
+_GPUS = {
+    "gfx90a": ("0x740c", "AMD Instinct MI250X/MI250", 64),
+    "gfx942": ("0x74a1", "Aqua Vanjaram", 192),
+    "gfx950": ("0x75a3", "AMD Instinct MI355X", 288),
+}
 
 AmdSmiException = RuntimeError
 AmdSmiMemoryType = SimpleNamespace(VRAM=0)

@@ -12,6 +12,8 @@ class Finder:
     """The wheel's libraries want more of NVIDIA's symbols than the stand-in has, and call none of them."""
 
     def find_spec(self, name, path, target=None):
+        if name == "vllm" and "sglang" in sys.modules:
+            raise ModuleNotFoundError("SGLang would borrow the operators of an older vLLM")
         if name == "vllm":  # it would load libtorch_cpu first, whose symbols the stand-in replaces
             torch = Path(importlib.util.find_spec("torch").origin).parent
             ctypes.CDLL(torch / "lib/libcuda.so.1", ctypes.RTLD_GLOBAL)
