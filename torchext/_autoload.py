@@ -34,6 +34,7 @@ def autoload() -> None:
 def _enable() -> None:
     from torchext import enable, settings
     from torchext.errors import StrictMiss, TorchextError
+    from torchext.inductor.log import GraphLog
     from torchext.inductor.role import Role
     from torchext.job.journal import warn_once
     from torchext.servers import joining
@@ -42,7 +43,7 @@ def _enable() -> None:
     try:
         if hook.active() is None and settings.flag(settings.ENABLE):
             enable()
-        joining.join(Role.NODE)
+        joining.join(Role.NODE, GraphLog())
     except TorchextError as error:
         if settings.flag(settings.STRICT):
             # This runs inside an import, and libraries go on without Triton if that raises an Exception.

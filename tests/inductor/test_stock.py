@@ -9,7 +9,7 @@ import torch
 from support.inductor_cpu import MI300X, Graphs, serve, shared_inductor_cache  # noqa: F401
 from torchext import StrictMiss, enable, stats
 from torchext.inductor import backend, compilation, stock
-from torchext.inductor.outcome import GraphLog
+from torchext.inductor.log import GraphLog
 from torchext.store import Store, write_pack
 from torchext.store.provenance import COMMAND, MODEL, Contribution
 from torchext.targets.installed import local_software

@@ -27,7 +27,7 @@ FUNCTIONS = {
 CLASSES = ["BuildError", "FatKernel", "StrictMiss", "TorchextError", "UnsupportedError", "UsageError"]
 FIELDS = {
     BuildReport: "profiles targets codegen kernels graphs notes output cache seconds runs log",
-    RunReport: "profile peak_memory memory world_size ranks steps ending",
+    RunReport: "profile peak_memory memory world_size ranks steps ending requests",
     Command: "words steps idle nnodes nproc_per_node gpus ranks any_size allow_writes log",
     KernelReport: "name key slices rejections",
     SliceReport: "size producer built",

@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 from torchext import stats
 from torchext.inductor import backend as backends
 from torchext.inductor import compilation
-from torchext.inductor.outcome import GraphLog
+from torchext.inductor.log import GraphLog
 from torchext.inductor.role import Role
 from torchext.patching import Patches
 from torchext.serving import hook

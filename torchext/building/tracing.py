@@ -107,7 +107,7 @@ def _record(workload: Workload, role: Role, store: Store, codegen: Codegen, any_
     """In a worker."""
     from torchext.inductor import other_backends
     from torchext.inductor.backend import Backend
-    from torchext.inductor.outcome import GraphLog
+    from torchext.inductor.log import GraphLog
     from torchext.virtual import recording
 
     worker = Worker.current

@@ -11,7 +11,7 @@ from torchext.graphs.inspection import gpu_indices
 from torchext.inductor.compilation import Compilation
 from torchext.inductor.enabling import enable
 from torchext.inductor.fleet import fleet, is_rocm_node, other_gpus
-from torchext.inductor.outcome import GraphLog
+from torchext.inductor.log import GraphLog
 from torchext.inductor.role import Role
 from torchext.inductor.stock import unserved
 from torchext.serving import hook

@@ -16,7 +16,7 @@ from torchext.inductor import ddp, lowered
 from torchext.inductor.aot_cache import AotCache, Stages
 from torchext.inductor.donation import allow_retain_graph
 from torchext.inductor.fleet import profiles_of_devices
-from torchext.inductor.outcome import GraphLog
+from torchext.inductor.log import GraphLog
 from torchext.inductor.role import Role
 from torchext.inductor.stored_graph import StoredGraph
 from torchext.job.misses import UNSTORABLE, Miss

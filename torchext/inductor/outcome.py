@@ -1,13 +1,13 @@
 """What becomes of a graph, whoever compiles it: a hit, a miss, and an entry or the reason for none."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from torchext.errors import StrictMiss
 from torchext.graphs.entry import Entry, Unstorable
 from torchext.graphs.key import GraphKey, Place
+from torchext.inductor.log import GraphLog
 from torchext.inductor.role import Role
 from torchext.job.journal import note_miss, warn_once
 from torchext.job.misses import UNSTORABLE, Miss, cure
@@ -15,19 +15,6 @@ from torchext.job.stats import count_hit
 
 if TYPE_CHECKING:
     from torchext.serving.server import KernelServer
-
-
-@dataclass
-class GraphLog:
-    """What became of a backend's graphs."""
-
-    guessed_timings: Callable[[], int] = lambda: 0  # how many a virtual GPU has made up so far
-    watching: Callable[[], AbstractContextManager[object]] = (
-        nullcontext  # around work that Dynamo does not see
-    )
-    any_size: bool = False  # whether dynamic graphs are to serve a node's first input too
-    entries: list[tuple[str, str]] = field(default_factory=list)  # kind and key of each one used or written
-    refusals: list[str] = field(default_factory=list)  # for each graph that is not stored, why
 
 
 class Outcome:

@@ -15,7 +15,8 @@ from torchext.graphs.layouts import LayoutCalls
 from torchext.graphs.misses import graph_miss, is_fault_of_gpu
 from torchext.graphs.released_keys import first_edition, released_key
 from torchext.graphs.structure import users_text
-from torchext.inductor.outcome import GraphLog, Outcome
+from torchext.inductor.log import GraphLog
+from torchext.inductor.outcome import Outcome
 from torchext.inductor.role import Role
 from torchext.job.misses import DAMAGED, UNSTORABLE, Miss
 

@@ -5,9 +5,8 @@ from typing import Any
 
 from torchext.job.misses import COMPILED_ON_THE_NODE, Miss
 from torchext.patching import Patches
-from torchext.processes import send
-from torchext.servers.starting import Server, leave_rccl_alone, share_one_node
-from torchext.virtual import memory, messages, variants
+from torchext.servers.starting import Server, change_arguments, leave_rccl_alone, share_one_node
+from torchext.virtual import memory, variants
 from torchext.virtual.stand_ins import untraced
 from torchext.virtual.worker import Worker
 
@@ -28,8 +27,7 @@ def _listen_privately(patches: Patches, module: Any) -> None:
         def from_cli_args(parsed: Any) -> Any:
             with socket.create_server(("127.0.0.1", 0)) as free:  # it sends a request to itself
                 changes = {**_ARGUMENTS, "port": free.getsockname()[1]}
-            vars(parsed).update({name: value for name, value in changes.items() if name in parsed})
-            send(messages.Serving())
+            change_arguments(parsed, changes)
             return create(parsed)
 
         return staticmethod(from_cli_args)

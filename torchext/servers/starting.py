@@ -2,6 +2,7 @@
 
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,8 +11,9 @@ from typing import Any
 from torchext._imports import when_imported
 from torchext.inductor.role import Role
 from torchext.patching import MissingHookPoint, Patches, probing
+from torchext.processes import send
 from torchext.servers import traffic
-from torchext.virtual import device, variants
+from torchext.virtual import device, messages, variants
 from torchext.virtual.properties import DEVICE_COUNT
 from torchext.virtual.worker import Worker
 
@@ -48,6 +50,14 @@ class Server:
                 patch(patches, sys.modules[module])
         except MissingHookPoint as error:
             Worker.current.note(f"torchext does not know this release of {self.package}: {error.message}")
+
+
+def change_arguments(parsed: Namespace, changes: Mapping[str, Any]) -> None:
+    """For a server's command line. From here on, the build waits for it to answer."""
+    if getattr(parsed, "headless", False) or getattr(parsed, "nnodes", 1) > 1:
+        raise SystemExit("torchext: only a server on one node can be prebuilt; record a run of this one")
+    vars(parsed).update({name: value for name, value in changes.items() if name in parsed})
+    send(messages.Serving())
 
 
 # SGLang's distributed code comes from vLLM's, so these two serve both.

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torchext._imports import when_imported
-from torchext.inductor.outcome import GraphLog
+from torchext.inductor.log import GraphLog
 from torchext.inductor.role import Role
 from torchext.needs import private
 from torchext.patching import Patches

@@ -37,6 +37,7 @@ class _Operator:
     name: str
     is_view: bool
     has_values: bool
+    is_foreign: bool  # an extension's, for the GPU alone
 
     def with_tensors(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """A number that C++ wrapped in a tensor arrives unwrapped, and few operators take it back so."""
@@ -67,9 +68,9 @@ def _operator(call: Any) -> _Operator:
         call = torch._library.utils.lookup_op(call)
     name = call._schema.name.removeprefix("aten::")
     is_random = torch.Tag.nondeterministic_seeded in call.tags
-    return _Operator(
-        call, name, call.is_view or name in _ONLY_METADATA, not is_random and name not in _UNINITIALIZED
-    )
+    is_view, has_values = call.is_view or name in _ONLY_METADATA, not is_random and name not in _UNINITIALIZED
+    is_foreign = call.namespace != "aten" and not call.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
+    return _Operator(call, name, is_view, has_values, is_foreign)
 
 
 def evaluate(name: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -98,7 +99,7 @@ def _compute(operator: _Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
     written = operator.written(args, kwargs)
     if operator.name in _PRODUCTS:
         memory.take_workspace(index)
-    if not (operator.call._schema.returns or operator.call.namespace == "aten"):  # its schema says it all
+    if operator.is_foreign and not operator.call._schema.returns:  # its schema says it all
         for tensor, _ in written:
             memory.forget(tensor)
         return None
@@ -133,7 +134,7 @@ def _compute(operator: _Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
             for out in outs:
                 memory.forget(out)
             return outs[0] if len(outs) == 1 else tuple(outs)
-        elif operator.call.namespace != "aten" and not operator.call.has_kernel_for_dispatch_key("CPU"):
+        elif operator.is_foreign:
             raise NotImplementedError(f"{operator.name} has no fake implementation to answer it") from None
         else:  # no meta kernel, so the CPU's gives the shapes
             shapes = call(lambda tensor: torch.zeros_like(_meta(tensor), device="cpu"), "cpu")

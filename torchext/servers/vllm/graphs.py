@@ -24,7 +24,8 @@ from torchext.graphs.key import Place, hash_of, plain_text
 from torchext.graphs.misses import explain, graph_miss
 from torchext.inductor import other_backends
 from torchext.inductor.fleet import is_rocm_node, profiles_of_devices
-from torchext.inductor.outcome import GraphLog, Outcome
+from torchext.inductor.log import GraphLog
+from torchext.inductor.outcome import Outcome
 from torchext.inductor.role import Role
 from torchext.job import misses
 from torchext.job.journal import warn_once

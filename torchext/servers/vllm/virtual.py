@@ -8,10 +8,9 @@ from typing import Any
 import torch
 
 from torchext.patching import Patches
-from torchext.processes import send
 from torchext.servers import traffic
-from torchext.servers.starting import Server, leave_rccl_alone, share_one_node
-from torchext.virtual import memory, messages, variants
+from torchext.servers.starting import Server, change_arguments, leave_rccl_alone, share_one_node
+from torchext.virtual import memory, variants
 from torchext.virtual.operators import replace
 from torchext.virtual.stand_ins import nothing, untraced
 
@@ -34,8 +33,7 @@ def _listen_privately(patches: Patches, module: Any) -> None:
         def parse_args(*args: Any, **kwargs: Any) -> Any:
             parsed = parse(*args, **kwargs)
             if {"model", "host"} <= vars(parsed).keys():
-                vars(parsed).update({name: value for name, value in _ARGUMENTS.items() if name in parsed})
-                send(messages.Serving())
+                change_arguments(parsed, _ARGUMENTS)
             return parsed
 
         return parse_args

@@ -1,0 +1,28 @@
+"""Unmodified `sglang serve` is built with no GPU, and gated: scripts/servers."""
+
+import json
+from importlib.util import find_spec
+
+import pytest
+
+from support.servers import machine
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("sglang"), reason="needs SGLang")]
+
+
+def test_a_node_would_compile_only_sglangs_own_hip_modules(tmp_path):
+    from support.servers import models
+
+    builder, pack = machine(tmp_path, []), tmp_path / "model.pack"
+    command = ["--json", "--", "sglang", "serve", "--model-path", models.save("llama", tmp_path / "model")]
+    command += ["--attention-backend", "triton", "--mem-fraction-static", 0.05, "--max-running-requests", 256]
+    command += ["--cuda-graph-max-bs-decode", 32]
+    how = {"env": {"TORCHEXT_CODEGEN": "triton"}, "timeout": 3600}
+    built = json.loads(
+        builder.torchext("build", "--arch", "mi250,mi300x", "-o", pack, *command, **how).stdout
+    )
+    assert [run["requests"] > 200 for run in built["runs"]] == [True, True]
+
+    for start in json.loads(builder.torchext("verify", pack, *command, **how, check=False).stdout)["starts"]:
+        assert (start["run"]["requests"], start["builds"], start["graph_misses"]) == (50, 0, {}), start
+        assert set(start["misses"]) == {"compiled on the node"}, start["details"]

@@ -1,0 +1,1 @@
+import triton  # noqa: F401

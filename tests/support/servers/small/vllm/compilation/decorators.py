@@ -1,0 +1,1 @@
+"""A release without the function that torchext patches."""
