@@ -33,10 +33,7 @@ class RunReport:
     def of(cls, cluster: Cluster) -> "RunReport":
         runs, served = cluster.runs.values(), cluster.runs[0].served
         ended = f"it answered {served.requests} requests {served.what}" if served else ENDED
-        ranks = {
-            *cluster.runs,
-            *(rank for group in cluster.groups for rank in group if served),
-        }  # it starts all
+        ranks = set(cluster.runs).union(*(cluster.groups if served else ()))  # a server starts all of its own
         return replace(
             cls.alone(cluster.profile, cluster.peak),
             world_size=cluster.world.size if cluster.world else len(ranks),

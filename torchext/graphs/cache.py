@@ -13,6 +13,8 @@ from torchext.job import misses
 from torchext.job.misses import Miss
 from torchext.store import Store
 
+_UNREADABLE = "its entry is in a format that this torchext does not read"
+
 
 class Hit(NamedTuple):
     name: str  # the key in the store
@@ -55,14 +57,10 @@ def search(
     for form in forms:
         for name in store.keys(place.kind, form.prefix):
             for data in store.find(place.kind, name):
-                entry = Entry.from_bytes(data)
-                result = (
-                    open_entry(name, entry)
-                    if entry and entry.key.digest == form.digest
-                    else graph_miss(
-                        misses.DAMAGED, "its entry is in a format that this torchext does not read"
-                    )
-                )
+                if (entry := Entry.from_bytes(data)) and entry.key.digest == form.digest:
+                    result = open_entry(name, entry)
+                else:
+                    result = graph_miss(misses.DAMAGED, _UNREADABLE)
                 if not isinstance(result, Miss):
                     return result
                 miss = miss or result

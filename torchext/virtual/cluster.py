@@ -112,7 +112,7 @@ class Cluster:
                 run.ending = why
             case messages.Serving():
                 run.is_server, run.active = True, time.monotonic()
-            case messages.Served():
+            case messages.Served() if run.is_server:  # a program may have an HTTP server for something else
                 run.served = message
             case messages.Post(sender, channel, value):
                 self._posts[sender, channel].append(value)

@@ -104,7 +104,7 @@ class Run:
         self.state, self.active = "running", time.monotonic()
 
     def _environment(self, setting: Setting) -> dict[str, str]:
-        directory, command = self._directory, setting.command
+        directory, command, variables = self._directory, setting.command, setting.variables(self.profile)
         environ = {name: value for name, value in os.environ.items() if not name.startswith("_TORCHEXT_")}
         environ.pop("TRITON_INTERPRET", None)
         environ |= {
@@ -125,10 +125,7 @@ class Run:
             # Whatever the virtual GPU does not answer must not reach a real one.
             "ROCR_VISIBLE_DEVICES": "",
             **({"CUDA_VISIBLE_DEVICES": ""} if os.path.exists("/dev/nvidiactl") else {}),
-            **{
-                name: value.replace("\0", str(directory))
-                for name, value in setting.variables(self.profile).items()
-            },
+            **{name: value.replace("\0", str(directory)) for name, value in variables.items()},
         }
         programs = os.pathsep.join(str(each / "bin") for each in (directory, setting.isolation.root))
         firsts = {"PATH": programs, "PYTHONPATH": Path(__file__).with_name("site")}

@@ -68,9 +68,8 @@ def serve(patches: Patches, role: Role, log: GraphLog) -> None:
 
 
 def _fall_back(error: MissingHookPoint, log: GraphLog) -> None:
-    warn_once(
-        why := f"this vLLM compiles its graphs as usual, and only its kernels are served: {error.message}"
-    )
+    why = f"this vLLM compiles its graphs as usual, and only its kernels are served: {error.message}"
+    warn_once(why)
     with log.watching():
         log.refusals.append(why)
 
@@ -115,11 +114,9 @@ class _CompiledModel(Outcome):
             # That compares the GPUs' brand names and Python's patch level. The key has all else.
             patches.set(private("_dynamo.package").SystemInfo, "check_compatibility", lambda *_: None)
             loaded = load(str(path))
-        return (
-            Hit(name, loaded)
-            if loaded
-            else graph_miss(misses.DAMAGED, "vLLM's log says why it does not load")
-        )
+        if loaded is None:
+            return graph_miss(misses.DAMAGED, "vLLM's log says why it does not load")
+        return Hit(name, loaded)
 
     def _compile(self, miss: Miss, *args: Any, **kwargs: Any) -> Any:
         def noting_guards(original: Any) -> Any:

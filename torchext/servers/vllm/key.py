@@ -18,14 +18,20 @@ from torchext.graphs.key import GraphKey, Place, hash_of, in_the_code, local_bui
 from torchext.needs import private
 from torchext.redaction import redact_variable
 
-# Places, addresses, limits and logs; the front end, and how vLLM was built. The ranks are in the key apart.
+# Unless it is a switch, such as one for a fast path.
+_PLACES = re.compile(r".*(_PATH|_HOME|_DIR|_IPS?|_HOST|_PORT|_URL|TIMEOUT.*)")
+# How vLLM was built, its logs and its front end, and how processes find each other.
 _HARMLESS_VARIABLES = re.compile(
-    r".*(_PATH|_HOME|_DIR|_IPS?|_HOST|_PORT|_URL|TIMEOUT.*)|RAY_.*|(CMAKE_BUILD_TYPE|NVCC_THREADS|VERBOSE)"
-    r"|VLLM_(RAY_|BUILD_|LOG_|USAGE_|MOONCAKE_|P2P_|LORA_RESOLVER_|DP_RANK|GPT_OSS_|TOOL_|USE_RUST_|NIC_|GPU_NIC_).*"
-    r"|VLLM_(IMAGE_TAG|DOCKER_BUILD_CONTEXT|.*PRECOMPILED.*|CONFIGURE_LOGGING|DISABLE_LOG_LOGO|PROCESS_NAME_PREFIX)"
-    r"|VLLM_(MAX_(N_SEQUENCES|COMPLETION_PROMPTS|STOP_STRINGS|.*BAD_WORDS.*|MEDIA_.*)|SYSTEM_START_DATE|SKIP_P2P_CHECK)"
-    r"|VLLM_(ALLOW_(LONG_MAX_MODEL_LEN|RUNTIME_LORA_UPDATING|INSECURE_SERIALIZATION)|ENABLE_RESPONSES_API_STORE)"
-    r"|VLLM_(PLUGINS|USE_FASTOKENS|XGRAMMAR_CACHE_MB|FASTSAFETENSORS_QUEUE_SIZE|MQ_MAX_CHUNK_BYTES_MB|GC_DEBUG)"
+    r"""(VLLM_)?(
+        (BUILD|LOG|USAGE|RAY|MOONCAKE|P2P|NIC|GPU_NIC|LORA_RESOLVER|GPT_OSS|TOOL|USE_RUST)_.* | .*PRECOMPILED.*
+        | CMAKE_BUILD_TYPE | NVCC_THREADS | VERBOSE | IMAGE_TAG | DOCKER_BUILD_CONTEXT
+        | CONFIGURE_LOGGING | DISABLE_LOG_LOGO | PROCESS_NAME_PREFIX | GC_DEBUG
+        | MAX_(N_SEQUENCES|COMPLETION_PROMPTS|STOP_STRINGS|.*BAD_WORDS.*|MEDIA_.*) | SYSTEM_START_DATE
+        | ALLOW_(LONG_MAX_MODEL_LEN|RUNTIME_LORA_UPDATING|INSECURE_SERIALIZATION) | ENABLE_RESPONSES_API_STORE
+        | PLUGINS | USE_FASTOKENS | XGRAMMAR_CACHE_MB | FASTSAFETENSORS_QUEUE_SIZE
+        | MQ_MAX_CHUNK_BYTES_MB | SKIP_P2P_CHECK | DP_RANK.*
+    )""",
+    re.VERBOSE,
 )
 # Where the model lies, and the defaults of requests. Its configuration stands for it.
 _HARMLESS_FIELDS = re.compile(
@@ -62,7 +68,7 @@ def make_key(model: Any, place: Place) -> GraphKey:
     parts |= {
         name: value
         for name, value in envs.compile_factors().items()
-        if not _HARMLESS_VARIABLES.fullmatch(name)
+        if not (_HARMLESS_VARIABLES.fullmatch(name) or (_PLACES.fullmatch(name) and type(value) is not bool))
     }
     parts |= in_the_code(torch._inductor.config.save_config_portable(), "torch._inductor.config.")
     parts |= in_the_code(torch._functorch.config.save_config_portable(), "functorch.")

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import tempfile
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,10 +19,8 @@ from torchext.virtual.stand_ins import nothing, untraced
 _ARGUMENTS: dict[str, Any] = {
     "host": "127.0.0.1",
     "port": 0,
-    **dict.fromkeys(
-        ("uds", "api_key", "ssl_keyfile", "ssl_certfile", "ssl_ca_certs", "otlp_traces_endpoint")
-    ),
-    **dict.fromkeys(("collect_detailed_traces", "kv_events_config")),
+    **dict.fromkeys(("uds", "api_key", "ssl_keyfile", "ssl_certfile", "ssl_ca_certs")),
+    **dict.fromkeys(("otlp_traces_endpoint", "collect_detailed_traces", "kv_events_config")),
     "middleware": [],
     "grpc": False,
     "api_server_count": 1,
@@ -32,7 +31,7 @@ def _listen_privately(patches: Patches, module: Any) -> None:
     def changing(parse: Any) -> Any:
         def parse_args(*args: Any, **kwargs: Any) -> Any:
             parsed = parse(*args, **kwargs)
-            if {"model", "host"} <= vars(parsed).keys():
+            if {"model", "api_server_count"} <= vars(parsed).keys():
                 change_arguments(parsed, _ARGUMENTS)
             return parsed
 
@@ -73,6 +72,10 @@ class _Reducer:
     disabled, _pool = True, None
     capture = contextlib.nullcontext
     close = should_custom_ar = should_custom_ag = should_custom_rs = nothing
+
+
+def _switch_off(name: str, patches: Patches, module: Any) -> None:
+    patches.set(module, name, False)
 
 
 def _stand_in_for_aiters_reducer(patches: Patches, module: Any) -> None:
@@ -123,9 +126,8 @@ def _vary_sizes(patches: Patches, module: Any) -> None:
         def call(worker: Any, kv_cache_config: Any) -> None:
             initialize(worker, kv_cache_config)
             layers = worker.vllm_config.compilation_config.static_forward_context.values()
-            variants.vary_pool(
-                [getattr(layer, "kv_cache", ()) for layer in layers], kv_cache_config.num_blocks
-            )
+            caches = [getattr(layer, "kv_cache", ()) for layer in layers]
+            variants.vary_pool(caches, kv_cache_config.num_blocks)
 
         return call
 
@@ -156,10 +158,8 @@ SERVER = Server(
         "_custom_ops": _answer_views,
         "distributed.parallel_state": share_one_node,
         f"{_COMMUNICATORS}.pynccl": leave_rccl_alone,
-        f"{_COMMUNICATORS}.custom_all_reduce": lambda patches, module: patches.set(
-            module, "custom_ar", False
-        ),
-        f"{_COMMUNICATORS}.quick_all_reduce": lambda patches, module: patches.set(module, "quick_ar", False),
+        f"{_COMMUNICATORS}.custom_all_reduce": partial(_switch_off, "custom_ar"),
+        f"{_COMMUNICATORS}.quick_all_reduce": partial(_switch_off, "quick_ar"),
         f"{_COMMUNICATORS}.aiter_custom_all_reduce": _stand_in_for_aiters_reducer,
         "v1.worker.gpu.model_runner": _sample_one_token,
     },
