@@ -29,6 +29,7 @@ _SAMPLING: tuple[Options, ...] = (
     {"temperature": 0.7, "top_p": 0.9},
     {"temperature": 0.7, "top_k": 40},
     {"temperature": 0.7, "top_p": 0.9, "top_k": 40},
+    {"temperature": 0.7, "top_p": 0.9, "seed": 1},
     {"temperature": 0.7, "min_p": 0.1},
     {"temperature": 1.0, "n": 2},
     {"presence_penalty": 0.5, "frequency_penalty": 0.5, "repetition_penalty": 1.1},

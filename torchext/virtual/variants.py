@@ -101,14 +101,14 @@ class _Kernel:
         self._pasts: dict[str, int] = {}  # a hash of each argument's values, the same for two that are tied
 
     def note(self, args: tuple[Any, ...], kwargs: Launch) -> None:
-        given = dict(zip(self._names, args, strict=False)) | kwargs
+        given = _flattened(dict(zip(self._names, args, strict=False)) | kwargs)
         launch = {name: _Pointer.to(it) if isinstance(it, torch.Tensor) else it for name, it in given.items()}
         fixed = repr([self._fixed(name, value) for name, value in launch.items()])
         first, before = self._first.setdefault(fixed, launch), self._choices()
         open_ones = {
             name: value
             for name, value in launch.items()
-            if name in self._specialised and type(value) in (int, _Pointer)
+            if isinstance(value, _Pointer) or (type(value) is int and name in self._specialised)
         }
         for name, value in open_ones.items():
             self._pasts[name] = hash((self._pasts.get(name), value))
@@ -123,14 +123,16 @@ class _Kernel:
         self._launches[key] = launch
         for each in new if self._choices() == before else self._launches.values():
             for variant in self._variants(each):
-                self.record(**variant)
+                self.record(**_nested(variant))
 
     def record(self, *args: Any, **kwargs: Any) -> None:
         with hook.active().recording_only():  # type: ignore[union-attr]
             _run(self._twin, *args, grid=None, warmup=True, **kwargs)
 
     def _fixed(self, name: str, value: Any) -> Any:
-        return (name, getattr(value, "dtype", type(value)) if name in self._free else value)
+        return name, value.dtype if isinstance(value, _Pointer) else type(
+            value
+        ) if name in self._free else value
 
     def _choices(self) -> dict[tuple[str, ...], set[Any]]:
         """The values to try, for each set of arguments that have always been equal."""
@@ -153,14 +155,31 @@ class _Kernel:
             )
             choices = []
         pools = {name: value for name, value in launch.items() if _pool.holds(value)}
-        if pools.keys() - self._free:
+        if constants := {name for name in pools.keys() - self._free if type(pools[name]) is int}:
             Worker.current.note(f"{self._name} is compiled for one size of KV cache, so fix that size")
         sizes = [
-            {name: _pool.resized(pools[name], size) for name in pools.keys() & self._free}
+            {name: _pool.resized(pools[name], size) for name in pools.keys() - constants}
             for size in _pool.sizes
         ]
         for changes in itertools.product(*choices, [{}, *filter(None, sizes)]):
             yield launch | {name: value for change in changes for name, value in change.items()}
+
+
+def _flattened(given: Launch) -> Launch:
+    """Each tensor of a tuple is specialised by itself."""
+    flat: Launch = {}
+    for name, value in given.items():
+        is_tensors = type(value) is tuple and value and all(isinstance(each, torch.Tensor) for each in value)
+        flat |= {f"{name}.{at}": each for at, each in enumerate(value)} if is_tensors else {name: value}
+    return flat
+
+
+def _nested(flat: Launch) -> Launch:
+    given: Launch = {}
+    for path, value in flat.items():
+        name, is_part, _ = path.partition(".")
+        given[name] = (*given.get(name, ()), value) if is_part else value
+    return given
 
 
 def _kind(value: Any) -> Any:

@@ -30,9 +30,9 @@ outer.register_fake(torch.empty_like)
 
 
 @triton.jit
-def gather(cache, out, prompts, length, blocks):
+def gather(tensors, prompts, length, blocks):
     at = tl.arange(0, 64)
-    tl.store(out + at * prompts, tl.load(cache + at % blocks), mask=at < length)
+    tl.store(tensors[1] + at * prompts, tl.load(tensors[0] + at % blocks), mask=at < length)
 
 
 def main():
@@ -53,7 +53,7 @@ def main():
             traceback.print_exception(ValueError("no blocks"))
             print("\n".join(f"shutting down, {number}" for number in range(30)))
             os._exit(0)
-        gather[(1,)](cache, out, len(body["prompt"]), len(body["prompt"][0]), blocks)
+        gather[(1,)]((cache, out), len(body["prompt"]), len(body["prompt"][0]), blocks)
         return (400, "no such option") if "bad_words" in body else (200, {})
 
     async def serve():
