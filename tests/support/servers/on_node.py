@@ -13,9 +13,17 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from support.node.eagerly import compute_on_host
 from support.servers.cuda_wheel import nothing
 
+
+def scaled_mm(a, b, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None, *_, out=None):
+    """cuBLAS knows no FNUZ type."""
+    return a.new_empty(a.shape[0], b.shape[1], dtype=out_dtype) if out is None else out
+
+
 libraries = {}
 with warnings.catch_warnings(action="ignore"):
     libraries["aten"] = compute_on_host(("cumsum", "sort", "topk", "nonzero"))  # CUB asks for NVIDIA's code
+    for name in ("aten::_scaled_mm", "aten::_scaled_mm.out"):
+        libraries["aten"].m.impl(name, torch._C.DispatchKey.CUDA, scaled_mm, False)
     for name in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"):
         space = name.partition("::")[0]
         if space.startswith(("_C", "_moe_C")) and not torch._library.utils.lookup_op(name)._schema.returns:
