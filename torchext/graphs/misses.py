@@ -20,6 +20,7 @@ from torchext.targets import without_registers
 
 _MOST_READ = 48  # entries, of each of the two searches
 _MOST_NAMED = 3
+_MOST_OPTIONS = 8  # others follow from the one that was typed, and must not hide it
 # What these raise comes from the driver or from loading a kernel, and a compile would meet it too.
 _NEAR_THE_GPU = ("triton.", "torch.cuda", "torch._inductor.runtime.triton_")
 
@@ -83,7 +84,7 @@ def differences(here: GraphKey, stored: GraphKey, by_command: bool = False) -> I
     if graph and not (options and graph.reason == misses.OTHER_MODEL and _same_inputs(here, stored)):
         yield graph
     if options and (is_related or not graph or graph.reason != misses.OTHER_MODEL):
-        yield graph_miss(misses.OTHER_OPTION, _first_few(options))
+        yield graph_miss(misses.OTHER_OPTION, _first_few(options, _MOST_OPTIONS))
 
 
 def is_fault_of_gpu(error: Exception) -> bool:
@@ -150,9 +151,9 @@ def _one_sided(here: Sequence[str], stored: Sequence[str]) -> str:
     return "; ".join(f"{_first_few(names)} {where}" for where, names in found.items() if names)
 
 
-def _first_few(items: list[str]) -> str:
-    more = [f"and {len(items) - _MOST_NAMED} more"] if len(items) > _MOST_NAMED else []
-    return ", ".join(items[:_MOST_NAMED] + more)
+def _first_few(items: list[str], most: int = _MOST_NAMED) -> str:
+    more = [f"and {len(items) - most} more"] if len(items) > most else []
+    return ", ".join(items[:most] + more)
 
 
 def _same_inputs(here: GraphKey, stored: GraphKey) -> bool:
