@@ -116,7 +116,7 @@ class _Kernel:
                 continue
             if type(value) is int:
                 self._steps[name] = math.gcd(self._steps.get(name, 0), value, first[name])
-            else:
+            elif isinstance(value, _Pointer):
                 self._pointers.setdefault(name, set()).update([value, first[name]])
         key = repr([fixed, *map(_kind, open_ones.values())])
         new = [] if key in self._launches else [launch]
