@@ -19,7 +19,19 @@ LAYERS = (
         "processes",
         "isolation",
     ),
-    *("targets", "bundle", "store", "job", "needs", "compiler", "loader", "serving", "graphs", "inductor"),
+    *(
+        "targets",
+        "bundle",
+        "store",
+        "job",
+        "needs",
+        "compiler",
+        "loader",
+        "serving",
+        "graphs",
+        "frames",
+        "inductor",
+    ),
     *(
         "virtual",
         "servers",
@@ -36,6 +48,7 @@ LAYERS = (
 )
 USE_TORCHS_INTERNALS = (
     "graphs/",
+    "frames/",
     "inductor/",
     "virtual/",
     "servers/",

@@ -11,6 +11,7 @@ from torchext.errors import UnsupportedError
 SUPPORTED = "use a torch and Triton release that this torchext supports"
 MOVED = (ImportError, AttributeError, TypeError)  # a module, an attribute or a parameter that is gone
 _ABSENT = object()
+_originals: dict[type, dict[str, Any]] = {}  # of each class's members that are patched now
 
 
 class MissingHookPoint(UnsupportedError):
@@ -65,6 +66,9 @@ class Patches:
         # A class keeps descriptors such as staticmethod in its namespace, and may only inherit the name.
         before = vars(owner).get(name, _ABSENT) if isinstance(owner, type) else current
         setattr(owner, name, value)
+        if isinstance(owner, type) and name not in _originals.setdefault(owner, {}):
+            _originals[owner][name] = before
+            self._undo.callback(_originals[owner].pop, name)
         self._undo.callback(_restore, owner, name, before)
 
     def wrap(self, owner: Any, name: str, make: Callable[[Any], Any], needs: Iterable[str] = ()) -> None:
@@ -93,6 +97,15 @@ class Patches:
 
     def __exit__(self, *error: object) -> None:
         self.undo()
+
+
+def unpatched(kind: type) -> dict[str, Any]:
+    """The class's namespace, as it would be without our patches."""
+    return {
+        name: value
+        for name, value in {**vars(kind), **_originals.get(kind, {})}.items()
+        if value is not _ABSENT
+    }
 
 
 def _restore(owner: Any, name: str, before: Any) -> None:

@@ -19,6 +19,7 @@ _UNREADABLE = "its entry is in a format that this torchext does not read"
 class Hit(NamedTuple):
     name: str  # the key in the store
     result: Any
+    entry: Entry | None = None
 
 
 def find(
@@ -43,6 +44,11 @@ def find(
 
     found = search(store, key, forms(), place, partial(_open, key, place, holds))
     return found or explain(key, earlier, released, store, place.kind)
+
+
+def find_again(store: Store, key: GraphKey, guards: str | None, place: Place) -> Hit | Miss | None:
+    """A graph whose key is known from a frame. That has `guards` among its own, and can check no others."""
+    return search(store, key, [key], place, partial(_open, key, place, lambda others: others == guards))
 
 
 def search(
@@ -94,4 +100,4 @@ def _open(key: GraphKey, place: Place, holds: Callable[[str], bool], name: str, 
         )
     if wrong := layouts.first_wrong(assumptions):
         return graph_miss(misses.OTHER_LAYOUT, wrong)
-    return Hit(name, result)
+    return Hit(name, result, entry)

@@ -31,7 +31,8 @@ def has_collectives(gm: Any) -> bool:
 
 
 def is_strided(value: Any) -> bool:
-    return type(value) is torch._subclasses.FakeTensor and value.layout == torch.strided
+    kinds = (torch._subclasses.FakeTensor, torch.Tensor, torch.nn.Parameter)
+    return type(value) in kinds and value.layout == torch.strided
 
 
 def overlapping(inputs: Sequence[Any]) -> list[list[tuple[int, str]]]:

@@ -39,10 +39,11 @@ class Place(NamedTuple):
     profiles: Sequence[Profile]
     device: int | None  # the index of its GPU, if it has just one; several stay in the key
     groups: Sequence[str] = ()  # the names of its process groups, unless they stay in the key
+    form: str = "graphs"  # or "frames"
 
     @property
     def kind(self) -> str:
-        return f"graphs/{self.profiles[0].target}"
+        return f"{self.form}/{self.profiles[0].target}"
 
     @property
     def hints(self) -> str:
@@ -69,7 +70,9 @@ class GraphKey:
     # The rest explain a miss, and are not part of the digest.
     profile: str
     described: Sequence[Input]
-    stage: str = ""  # "graph", "vllm", or if it is lowered "forward" or "backward"; the first packs have none
+    stage: str = (
+        ""  # "frame", "graph", "vllm", or if lowered "forward" or "backward"; the first packs have none
+    )
     operations: Sequence[str] = ()
     unaided: Sequence[str] = ()  # the options that the first packs' keys can do without
     edition: int = 1  # see `released_keys`
@@ -138,7 +141,9 @@ def make_key(details: Any, dumps: Callable[[Any], bytes], place: Place, names: S
         parts |= in_the_code(values, prefix)
     operations = inspection.operations(gm)
     if aot_config:
-        stage, transforms = "graph", _transforms(details, operations)
+        if getattr(details, "compile_on_one_rank", False):
+            raise Opaque("the process groups that compile_on_one_rank puts in it")
+        stage, applied = "graph", transforms(gm, inputs, details.grad_enabled)
         static = [*range(aot_config.num_params_buffers), *(aot_config.static_input_indices or ())]
         parts["autocast"] = overlooked.autocast()
         parts |= overlooked.decompositions(aot_config.decompositions or {})
@@ -146,7 +151,7 @@ def make_key(details: Any, dumps: Callable[[Any], bytes], place: Place, names: S
         context = replace(aot_config, aot_autograd_arg_pos_to_source=None)
     else:
         arguments = parts["fx_kwargs"] = {**parts["fx_kwargs"], "boxed_forward_device_index": None}
-        stage, transforms = "backward" if arguments.get("is_backward") else "forward", []
+        stage, applied = "backward" if arguments.get("is_backward") else "forward", []
         static, parts["grad_enabled"] = (
             arguments.get("static_input_idxs") or [],
             not arguments.get("is_inference"),
@@ -154,7 +159,7 @@ def make_key(details: Any, dumps: Callable[[Any], bytes], place: Place, names: S
         # An object, such as a device mesh, is only passed on.
         inputs = [getattr(each, "script_class_name", each) for each in inputs]
         context = stage == "backward" and private("_inductor.utils").get_donated_idxs()
-    structure = Structure(gm, dumps, place.device, place.groups, transforms)
+    structure = Structure(gm, dumps, place.device, place.groups, applied)
     # Before 2.13 torch's account says whether autocast is on, and not its dtype.
     unaided = {"autocast"} if "autocast_state" in parts or not parts.get("autocast") else set()
     parts |= overlooked.settings(gm, inputs, static)
@@ -193,20 +198,16 @@ def in_the_code(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return {prefix + name: value for name, value in config.items() if not _NOT_IN_THE_CODE.match(name)}
 
 
-def _transforms(details: Any, operations: Sequence[str]) -> list[str]:
+def transforms(gm: Any, inputs: Sequence[Any], grad_enabled: bool) -> list[str]:
     """What AOTAutograd would do to a graph's operators. `Opaque` if it would run what no graph shows."""
-    tensors = list(inspection.all_tensors(details.gm, details.example_inputs))
+    tensors, operations = list(inspection.all_tensors(gm, inputs)), inspection.operations(gm)
     for tensor in filter(private("utils._python_dispatch").is_traceable_wrapper_subclass, tensors):
         raise Opaque(f"how a {type(tensor).__name__} dispatches")
-    if getattr(details, "compile_on_one_rank", False):
-        raise Opaque("the process groups that compile_on_one_rank puts in it")
     applies = {
         "trace": True,
         "autocast": torch._C._is_any_autocast_enabled() or "_enter_autocast" in operations,
         "vmap": any("vmap" in name for name in operations),
-        "autograd": any(
-            each.requires_grad and (details.grad_enabled or not each.is_leaf) for each in tensors
-        ),
+        "autograd": any(each.requires_grad and (grad_enabled or not each.is_leaf) for each in tensors),
     }
     return [name for name, is_used in applies.items() if is_used]
 

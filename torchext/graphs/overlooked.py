@@ -27,6 +27,15 @@ _patterns: dict[int, tuple[Any, list[Any]]] = {}  # torch has thousands, and eac
 
 def settings(gm: Any, inputs: Sequence[Any], static: Sequence[int]) -> dict[str, Any]:
     """`static` are the positions of the inputs whose address Inductor takes for fixed, as a parameter's."""
+    operations = inspection.operations(gm)
+    found = switches() | of_inputs(inputs, static, operations)
+    for node in inspection.all_nodes(gm) if "_enter_autocast" in operations else ():
+        if getattr(node.target, "__name__", "") == "_enter_autocast" and node.args[1] is None:
+            found[f"torch.get_autocast_dtype({node.args[0]!r})"] = torch.get_autocast_dtype(node.args[0])
+    return found
+
+
+def switches() -> dict[str, Any]:
     cuda = torch.backends.cuda
     found: dict[str, Any] = {name: os.environ.get(name) for name in _VARIABLES}
     found |= {
@@ -34,15 +43,19 @@ def settings(gm: Any, inputs: Sequence[Any], static: Sequence[int]) -> dict[str,
         "torch.backends.cuda.flash_sdp_enabled": cuda.flash_sdp_enabled(),
         "torch.backends.cuda.mem_efficient_sdp_enabled": cuda.mem_efficient_sdp_enabled(),
         "torch.backends.cuda.math_sdp_enabled": cuda.math_sdp_enabled(),
-        # A graph that writes to an input is compiled for the other inputs that see the write.
-        "inputs that overlap": inspection.overlapping(inputs),
     }
-    return found | {name: value for name, value in _unusual(gm, inputs, static) if value}
+    return found | {name: value for name, value in _unusual_switches() if value}
 
 
-def _unusual(gm: Any, inputs: Sequence[Any], static: Sequence[int]) -> Iterator[tuple[str, Any]]:
+def of_inputs(inputs: Sequence[Any], static: Sequence[int], operations: Sequence[str]) -> dict[str, Any]:
+    # A graph that writes to an input is compiled for the other inputs that see the write.
+    found = {"inputs that overlap": inspection.overlapping(inputs)}
+    return found | {name: value for name, value in _unusual_inputs(inputs, static, operations) if value}
+
+
+def _unusual_switches() -> Iterator[tuple[str, Any]]:
     """These are in a key only where they are true, so they leave the keys of other graphs as they were."""
-    backends, config, operations = torch.backends, torch._inductor.config, inspection.operations(gm)
+    backends, config = torch.backends, torch._inductor.config
     # "Default" is AOTriton, and a ROCm build says so once it has been asked.
     library = backends.cuda.preferred_rocm_fa_library().name
     yield ATTENTION_LIBRARY, library not in ("Default", "AOTriton") and library
@@ -52,10 +65,11 @@ def _unusual(gm: Any, inputs: Sequence[Any], static: Sequence[int]) -> Iterator[
     yield "backed_size_oblivious", private("fx.experimental._config").backed_size_oblivious
     if config.max_autotune or config.max_autotune_gemm:  # a library reads it when it runs, a template before
         yield "torch.backends.cudnn.allow_tf32 = False", backends.cudnn.conv.fp32_precision != "tf32"
-    for node in inspection.all_nodes(gm) if "_enter_autocast" in operations else ():
-        if getattr(node.target, "__name__", "") == "_enter_autocast" and node.args[1] is None:
-            yield f"torch.get_autocast_dtype({node.args[0]!r})", torch.get_autocast_dtype(node.args[0])
 
+
+def _unusual_inputs(
+    inputs: Sequence[Any], static: Sequence[int], operations: Sequence[str]
+) -> Iterator[tuple[str, Any]]:
     tensors = {number: each for number, each in enumerate(inputs) if inspection.is_strided(each)}
     offsets = {number: each.storage_offset() for number, each in tensors.items()}
     starts = {
@@ -93,15 +107,23 @@ def decompositions(table: Mapping[Any, Any]) -> dict[str, str]:
 def inductors_extensions() -> dict[str, list[str]]:
     """The lowerings of torch's operators, and the patterns, that others have given Inductor."""
     found: dict[str, list[str]] = {}
-    lowering = private("_inductor.lowering")
+    lowering, joint, later = (
+        sys.modules.get(f"torch._inductor.{name}")  # nobody has added to one that is not imported
+        for name in ("lowering", "fx_passes.joint_graph", "fx_passes.post_grad")
+    )
+    if lowering is None:
+        return found
     for operator, function in (*lowering.lowerings.items(), *getattr(lowering, "user_lowerings", {}).items()):
         if (function := foreign_part(function)) and (
             getattr(operator, "namespace", "") in ("aten", "prims")
             or function is not lowering.lowerings.get(operator)
         ):
             found.setdefault(f"the lowering of {operator}", []).append(_extension(function))
-    joint, later = private("_inductor.fx_passes.joint_graph"), private("_inductor.fx_passes.post_grad")
-    for matcher in (joint.patterns, *joint.pass_patterns, *later.pass_patterns):
+    matchers = [
+        *([joint.patterns, *joint.pass_patterns] if joint else []),
+        *(later.pass_patterns if later else []),
+    ]
+    for matcher in matchers:
         for entries in matcher.patterns.values():
             for function in (function for entry in entries for function in _foreign_in(entry)):
                 found.setdefault(f"the pattern {function.__name__}", []).append(_extension(function))

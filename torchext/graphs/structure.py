@@ -58,7 +58,7 @@ class Structure:
             if user_kernel(node):
                 kwargs |= dict.fromkeys(_SIDE_TABLE, self._kernel(*user_kernel(node)))
             elif not custom_overloads(node.target):
-                args, kwargs = self._without_device(node, args, kwargs)
+                args, kwargs = without_device(node, args, kwargs, self._index)
         notes = {name: node.meta[name] for name in _NOTES if node.meta.get(name)}
         for name, value in (notes | node.meta.get("custom", {})).items():
             if name != "call_id":  # a counter of this process
@@ -119,21 +119,6 @@ class Structure:
             self.unaided.discard(name)
         self.parts.setdefault(name, []).append(text)
 
-    def _without_device(self, node: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        """Where torch takes a device, it takes its name or its number too."""
-
-        def as_device(value: Any) -> Any:
-            is_ours = self._index is not None and type(value) in (int, str)
-            return (
-                torch.device("cuda", self._index)
-                if is_ours and value in (self._index, f"cuda:{self._index}")
-                else value
-            )
-
-        if node.target in ("to", "cuda") and len(args) > 1:
-            args = (args[0], as_device(args[1]), *args[2:])
-        return args, {**kwargs, "device": as_device(kwargs["device"])} if "device" in kwargs else kwargs
-
     def _value(self, value: Any) -> str:
         if isinstance(value, torch.fx.Node):
             return f"%{self._numbers[value]}"
@@ -155,6 +140,18 @@ class Structure:
         if is_data and not isinstance(value, float | torch.dtype):
             return hashlib.sha256(self._dumps(value)).hexdigest()
         return self._description.describe(value)
+
+
+def without_device(node: Any, args: Any, kwargs: dict[str, Any], index: int | None) -> tuple[Any, Any]:
+    """Where torch takes a device, it takes its name or its number too."""
+
+    def as_device(value: Any) -> Any:
+        is_ours = index is not None and type(value) in (int, str) and value in (index, f"cuda:{index}")
+        return torch.device("cuda", index) if is_ours else value
+
+    if node.target in ("to", "cuda") and len(args) > 1:
+        args = (args[0], as_device(args[1]), *args[2:])
+    return args, {**kwargs, "device": as_device(kwargs["device"])} if "device" in kwargs else kwargs
 
 
 def is_the_gpu(value: Any, index: int | None) -> bool:

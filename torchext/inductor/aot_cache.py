@@ -15,6 +15,7 @@ import torch
 from torchext.graphs import inspection
 from torchext.graphs.entry import Unstorable
 from torchext.graphs.key import pickler_class
+from torchext.inductor.donation import allow_retain_graph
 from torchext.needs import private
 from torchext.patching import Patches
 from torchext.targets.installed import triton_identity
@@ -160,6 +161,25 @@ def loading() -> Iterator[None]:
         # During a load, that digest only salts the key of Inductor's remote cache of winners.
         patches.set(private("utils._triton"), "triton_hash_with_backend", triton_identity)
         yield
+
+
+def load_without_graph(result: Any, config: Mapping[str, Any]) -> Callable[..., Any]:
+    """What a backend would return for AOTAutograd's entry `result`, outside any trace."""
+    result.guards_expr = None  # Dynamo's own have them
+    mode = torch._subclasses.FakeTensorMode(shape_env=private("fx.experimental.symbolic_shapes").ShapeEnv())
+    with (
+        private("_inductor.config").patch(config),
+        loading(),
+        torch._guards.tracing(torch._guards.TracingContext(mode)),
+        private("_dynamo.utils").get_metrics_context(),
+    ):
+        state = {
+            "cudagraphs": private("_inductor.utils").BoxedBool(torch._inductor.config.triton.cudagraphs),
+            "boxed_forward_device_index": private("_inductor.cudagraph_utils").BoxedDeviceIndex(None),
+        }
+        run = result.wrap_post_compile([], result.sanitized_aot_config, state)
+    allow_retain_graph(result)
+    return torch.compiler.disable(lambda *args: run(list(args)))  # type: ignore[no-any-return]
 
 
 def _without_timings(should_pad: Any) -> Any:

@@ -86,6 +86,17 @@ class Backend:
         self._used.clear()
 
 
+def inductor_settings(wrapper: Any) -> dict[str, Any] | None:
+    """What one of `torch.compile`'s backends changes in Inductor's config, if its graphs reach ours."""
+    if type(wrapper) is torch._TorchCompileInductorWrapper:
+        return dict(wrapper.config)
+    function = getattr(wrapper, "compiler_fn", None)
+    if not (isinstance(function, Backend) or (function and function is Backend.replacement)):
+        return None
+    options = {name: value for name, value in wrapper.kwargs.get("options", {}).items() if name != "archs"}
+    return dict(_stock_inductor(wrapper.kwargs.get("mode"), options, None).config)
+
+
 def _stock_inductor(mode: str | None, options: dict[str, Any], name: str | None) -> Any:
     """The backend that `torch.compile` makes of these arguments by default."""
     if not needs.DEFAULT_BACKEND.is_available():

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchext import needs
 from torchext.compiler.fingerprint import Opaque
+from torchext.frames.recording import Recording
 from torchext.graphs import inspection
 from torchext.graphs.entry import Unstorable
 from torchext.graphs.key import Place
@@ -64,6 +65,7 @@ class Compilation:
         self._torch = AotCache(stages, self._place.device, pads=self._whole.as_stock)
         if self._log.any_size:
             self._log.entries += self._sizes().save(self._store)
+        in_frame = Recording.current and Recording.current.add_graph(self._gm, self._inputs, self._place)
         try:
             with self._whole.watching_ranks(), ddp.keeping_its_flag():
                 compiled = self._torch.run(self._gm, self._inputs, inductor.config, name)
@@ -77,6 +79,8 @@ class Compilation:
         else:
             if self._stage == "forward" and isinstance(miss := self._whole.found, Miss):
                 self._whole.refuse(miss.detail if miss.reason == UNSTORABLE else "torch made no entry for it")
+            if in_frame:
+                in_frame.entry = self._whole.entry
             return compiled
         return inductor(self._gm, self._inputs)
 

@@ -31,6 +31,7 @@ class Outcome:
         self._timings = log.guessed_timings()
         self._key: GraphKey | None = None
         self._is_counted = False
+        self.entry: Entry | None = None  # once it is in the store
         self.as_stock = is_stock and role is Role.NODE and not server.store.has_command
 
     def count_hit(self, store_key: str) -> None:
@@ -63,6 +64,7 @@ class Outcome:
                 name, entry = record()
                 self._server.store.cache.put(self._place.kind, name, entry.to_bytes())
                 self._log.entries.append((self._place.kind, name))
+                self.entry = entry
         except Unstorable as error:
             self.refuse(str(error))
         except Exception as error:  # an entry of a kind that a later torch makes

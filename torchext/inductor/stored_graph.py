@@ -75,6 +75,7 @@ class StoredGraph(Outcome):
             self.found = error if is_fault_of_gpu(error) else graph_miss(DAMAGED, detail)
             raise
         self.count_hit(hit.name)
+        self.entry = hit.entry
         return compiled
 
     def watching_ranks(self) -> AbstractContextManager[None]:

@@ -34,7 +34,7 @@ COMPILED_ON_THE_NODE = "compiled on the node"
 
 @dataclass(frozen=True)
 class Miss:
-    kind: str  # "kernel" or "graph"
+    kind: str  # "kernel", "graph" or "frame"
     name: str
     reason: str
     detail: str

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from torchext.job import journal
@@ -17,6 +17,9 @@ class Stats:
     graph_hits: int
     graph_misses: Mapping[str, int]
     details: tuple[Miss, ...]  # each distinct miss, the graphs' first
+    frame_hits: int = 0
+    frame_misses: Mapping[str, int] = field(default_factory=dict)
+    frame_details: tuple[Miss, ...] = ()  # apart, since such a miss compiles nothing
 
     @classmethod
     def of(cls, events: Iterable[journal.Event]) -> "Stats":
@@ -33,20 +36,26 @@ class Stats:
             return dict((+reasons).most_common())
 
         kernels = (total("hit", "kernel"), total("build", "kernel"), by_reason("kernel"))
-        details = tuple(sorted(misses, key=lambda miss: miss.kind != "graph"))
-        return cls(*kernels, total("hit", "graph"), by_reason("graph"), details)
+        frames = tuple(miss for miss in misses if miss.kind == "frame")
+        others = sorted(
+            (miss for miss in misses if miss.kind != "frame"), key=lambda miss: miss.kind != "graph"
+        )
+        graphs = (total("hit", "graph"), by_reason("graph"), tuple(others))
+        return cls(*kernels, *graphs, total("hit", "frame"), by_reason("frame"), frames)
 
     def summary(self) -> str:
         line = f"kernels: {_counts(self.hits, self.misses)}, {self.builds} built"
         if self.graph_hits or self.graph_misses:
             line += f"; graphs: {_counts(self.graph_hits, self.graph_misses)}"
+        if self.frame_hits or self.frame_misses:
+            line += f"; frames: {_counts(self.frame_hits, self.frame_misses)}"
         return line
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
     def __str__(self) -> str:
-        return "\n  ".join([self.summary(), *grouped(self.details)])
+        return "\n  ".join([self.summary(), *map(str, self.frame_details), *grouped(self.details)])
 
 
 def _counts(hits: int, misses: Mapping[str, int]) -> str:

@@ -144,7 +144,7 @@ class Directory:
         names = files.names_in(self.root)
         nested = [
             f"{name}/{target}"
-            for name in ("graphs", "hints", "tuning")
+            for name in ("frames", "graphs", "hints", "tuning")
             for target in files.names_in(self.root / name)
         ]
         return sorted(filter(entry.is_kind, names + nested))

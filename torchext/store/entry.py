@@ -10,7 +10,9 @@ KERNELS = "kernels"
 RECIPES = "recipes"
 MAX_ENTRY_BYTES = 256 << 20
 
-_KIND = re.compile(r"kernels|recipes|helpers|forecasts|(?:graphs|hints|tuning)/[a-z0-9][a-z0-9_-]{0,31}")
+_KIND = re.compile(
+    r"kernels|recipes|helpers|forecasts|(?:frames|graphs|hints|tuning)/[a-z0-9][a-z0-9_-]{0,31}"
+)
 _KEY = re.compile(r"[0-9a-f]{64}")
 _SUFFIXES = {KERNELS: ".hipfb", RECIPES: ".json"}
 
@@ -41,7 +43,7 @@ def suffix(kind: str) -> str:
 
 
 def target_of(kind: str) -> str | None:
-    """The target that a kind of graphs, hints or tuning belongs to."""
+    """The target that a kind of frames, graphs, hints or tuning belongs to."""
     return kind.partition("/")[2] or None
 
 

@@ -1,0 +1,85 @@
+"""Frames on real CPU tensors: a build stores a program's, and a node runs a changed copy of it.
+
+A program is the text of a module whose `make()` gives a function and its inputs. Each run imports it afresh.
+"""
+
+import functools
+import importlib.util
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from support.inductor_cpu import MI300X
+from torchext import StrictMiss, stats
+from torchext.inductor import backend as backends
+from torchext.inductor import compilation, frames
+from torchext.inductor.log import GraphLog
+from torchext.patching import Patches
+from torchext.serving import hook
+from torchext.serving.server import KernelServer
+
+
+# It calls ATen, and does not probe the CPU, so it needs no C++ compiler.
+LITE = {**torch._inductor.list_mode_options("lite"), "cpp.vec_isa_ok": True}
+
+
+def refuse(code, *_, **__):
+    raise StrictMiss(f"{code.co_name} would be traced")
+
+
+@contextmanager
+def serving(store, role, strict=False, traces=True):
+    """The CPU passes for an MI300X. The result has `.backend`, and afterwards what was looked up.
+
+    Without `traces`, a frame that misses raises `StrictMiss` before Dynamo sees it.
+    """
+    before, log = stats(), GraphLog()
+    seen = SimpleNamespace(backend=backends.Backend(role, log=log), traced=log.traced)
+    torch.compiler.reset()
+    with Patches() as patches:
+        for module in (backends, frames):
+            patches.set(module, "is_rocm_node", lambda: True)
+        for module in (compilation, frames):
+            patches.set(module, "profiles_of_devices", lambda _: [MI300X])
+        patches.set(frames, "current_device", lambda: 0)
+        hook.serve(patches, KernelServer(store, strict))
+        if not traces:
+            patches.wrap(torch._dynamo.convert_frame, "_compile", lambda own: functools.wraps(own)(refuse))
+        frames.patch(patches, role, log)
+        patches.wrap(frames.Miss, "count", lambda count: lambda miss: (missed.append(miss), count(miss)))
+        seen.misses = missed = []
+        yield seen
+    seen.hits = stats().frame_hits - before.frame_hits
+    seen.why = "; ".join(miss.detail for miss in missed if miss.kind == "frame")
+
+
+@contextmanager
+def imported(**texts):
+    """Gives the last of these modules. Each lies in a new directory, and is gone afterwards."""
+    with tempfile.TemporaryDirectory() as directory:
+        for name, text in texts.items():
+            (path := Path(directory, f"{name}.py")).write_text(text)
+            spec = importlib.util.spec_from_file_location(name, path)
+            sys.modules[name] = module = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+        try:
+            yield module
+        finally:
+            for name in texts:
+                del sys.modules[name]
+
+
+def outcome(function, inputs):
+    """The results, with the gradients of a model's parameters and the inputs as they are afterwards."""
+    torch.manual_seed(1)
+    results = tree_leaves(function(*inputs))
+    if losses := [each.float().sum() for each in results if torch.is_tensor(each) and each.requires_grad]:
+        sum(losses).backward()
+    weights = function.parameters() if isinstance(function, torch.nn.Module) else ()
+    found = [*results, *(each.grad for each in weights), *tree_leaves(inputs)]
+    return [each for each in found if torch.is_tensor(each) or isinstance(each, int | float)]

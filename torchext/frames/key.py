@@ -1,0 +1,89 @@
+"""A frame's key: its code, and the settings that are read only by a compile, and so have no guard."""
+
+import re
+import sys
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from torchext.frames.prints import Prints, digest
+from torchext.graphs import overlooked
+from torchext.graphs.description import Description, is_foreign
+from torchext.graphs.key import GraphKey, Place, hash_of, in_the_code, local_builds, plain_text
+from torchext.needs import private
+
+CODE = "its code"
+_CONFIGS = {
+    "_inductor.config": "",
+    "_inductor.config_comms": "comms.",
+    "_functorch.config": "functorch.",
+    "_dynamo.config": "torch._dynamo.config.",
+    "compiler.config": "torch.compiler.config.",
+    "fx.experimental._config": "torch.fx.experimental._config.",
+}
+# Places, logs and limits. A frame that is stored was within its limits, and a look-up checks them again.
+_HARMLESS = re.compile(
+    r".*\.(base_dir|debug_dir_root|job_id|log_\w+|verbose|\w*(recompile|cache_size)_limit)"
+)
+_PASSES = ("pre_grad_custom_pass", "_pre_fusion_custom_pass", "_fuse_ddp_communication_passes")
+_PASSES += tuple(f"{at}_custom_{side}_pass" for at in ("joint", "post_grad") for side in ("pre", "post"))  # type: ignore[assignment]
+
+
+def make_key(
+    code: types.CodeType, module: str, place: Place, config: Mapping[str, Any], more: Mapping[str, Any]
+) -> GraphKey:
+    """`config` is what the backend changes in Inductor's. Raises `Opaque`."""
+    prints, parts = Prints(place.device), dict(more)
+
+    def text(value: Any) -> str:
+        plain = plain_text(value)
+        if plain is None and is_foreign(value):
+            value = Description().describe(value)
+        elif plain is None and hasattr(value, "uuid"):
+            value = value.uuid()
+        return (
+            plain if plain is not None and len(plain) <= 100 else "#" + digest(plain or prints.outline(value))
+        )
+
+    with private("_inductor.config").patch(config):
+        for name, prefix in _CONFIGS.items():
+            values = private(name).save_config_portable(ignore_private_configs=False, readonly_values=True)
+            parts |= in_the_code(values, prefix)
+        parts |= {name: getattr(torch._inductor.config, name) for name in _PASSES}
+        parts |= overlooked.switches()
+    parts |= {f"the dtype of autocast on {kind}": torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu")}
+    parts["torch.utils.deterministic.fill_uninitialized_memory"] = (
+        torch.utils.deterministic.fill_uninitialized_memory
+    )
+    parts["the default device"] = str(private("utils._device").CURRENT_DEVICE)
+    parts |= {
+        f"torch.nn.modules.module.{name}": [*hooks.values()]
+        for name, hooks in vars(torch.nn.modules.module).items()
+        if re.fullmatch(r"_global_(forward|backward)\w*_hooks", name)
+    }
+    parts |= _extensions()
+    return GraphKey(
+        family=hash_of([module, getattr(code, "co_qualname", code.co_name)])[:16],
+        model="",
+        inputs="",
+        gpu=place.profiles[0].identity,
+        builds=local_builds(private("_inductor.codecache").torch_key()),
+        options={CODE: "#" + prints.of_code(code)}
+        | {name: text(value) for name, value in parts.items() if not _HARMLESS.fullmatch(name)},
+        profile=place.profiles[0].name,
+        described=[],
+        stage="frame",
+        edition=2,
+    )
+
+
+def _extensions() -> dict[str, Any]:
+    """Nobody has added to a module that is not imported, and a hit needs none of these."""
+    found: dict[str, Any] = {**overlooked.inductors_extensions()}
+    if module := sys.modules.get("torch._inductor.decomposition"):
+        found |= overlooked.decompositions(module.decompositions)
+    if module := sys.modules.get("torch._inductor.codegen.common"):
+        found |= {f"the pass for {name}": each for name, each in module.custom_backend_passes.items() if each}
+    return found

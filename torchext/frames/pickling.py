@@ -1,0 +1,86 @@
+"""A frame's pickle. It refers to the live frame's own code and GPU, and has no names from Dynamo's counters."""
+
+import enum
+import io
+import marshal
+import pickle
+import re
+import secrets
+import sys
+import types
+from collections.abc import Collection, Mapping
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from torchext.frames.prints import PLAIN, Prints, name_of, nested
+from torchext.graphs.entry import Unstorable
+from torchext.graphs.structure import is_the_gpu
+
+UNIQUE = "\0"  # in a new name, becomes another text at each load
+
+
+def dumps(
+    value: Any, code: types.CodeType, device: int, names: Mapping[str, str], addresses: Collection[int]
+) -> bytes:
+    own = {id(each): number for number, each in enumerate(nested([code]))}
+    old_names = re.compile(rf"(?<!\w)({'|'.join(map(re.escape, names))})(?!\w)")
+    prints = Prints(device)
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
+            kind = type(value)
+            if kind is str and (text := old_names.sub(lambda old: names[old[0]], value)) != value:
+                return "text", text
+            if kind is int and value in addresses:
+                raise Unstorable("an object's address is written into it")
+            if kind is types.CodeType and id(value) in own:
+                return "own code", own[id(value)]
+            if kind is types.CodeType:
+                bare = marshal.dumps(value.replace(co_consts=(), co_names=()))
+                return "code", bare, value.co_consts, value.co_names
+            if kind is types.FunctionType and "<" in value.__qualname__:  # a guard
+                if not value.__module__.startswith("torch._dynamo"):
+                    raise Unstorable(f"it holds the local function {name_of(value)}")
+                cells = [each.cell_contents for each in value.__closure__ or ()]
+                return "function", value.__code__, value.__module__, value.__defaults__, cells
+            if isinstance(value, types.ModuleType):
+                return "module", value.__name__
+            return ("device",) if is_the_gpu(value, device) else None
+
+        def reducer_override(self, value: Any) -> Any:
+            """A copy of any other object could be told from the original."""
+            is_named = isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | enum.Enum)
+            if is_named or type(value) in (*PLAIN, slice, torch.device):
+                return NotImplemented
+            if type(value).__module__.startswith(("torch._dynamo", "torch._C", "torch._functorch")):
+                return NotImplemented
+            raise Unstorable(f"it holds {prints.outline(value)}")
+
+    Pickler(stream := io.BytesIO(), protocol=5).dump(value)
+    return stream.getvalue()
+
+
+def loads(data: bytes, code: types.CodeType, device: int) -> Any:
+    own, unique = list(nested([code])), secrets.token_hex(4)
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, saved: tuple[Any, ...]) -> Any:
+            match saved:
+                case ("text", text):
+                    return sys.intern(text.replace(UNIQUE, unique))
+                case ("own code", number):
+                    return own[number]
+                case ("code", bare, constants, names):
+                    return marshal.loads(bare).replace(co_consts=constants, co_names=names)
+                case ("function", body, module, defaults, cells):
+                    closure = tuple(map(types.CellType, cells))
+                    return types.FunctionType(body, vars(import_module(module)), None, defaults, closure)
+                case ("module", name):
+                    return import_module(name)
+                case ("device",):
+                    return torch.device("cuda", device)
+            raise pickle.UnpicklingError(f"unknown reference {saved[0]!r}")
+
+    return Unpickler(io.BytesIO(data)).load()

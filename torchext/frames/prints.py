@@ -1,0 +1,210 @@
+"""Texts that stand for Python objects in any process: no path, line, address or index of the current GPU.
+
+They are part of a stored frame's format. Another text for the same object makes every such frame miss.
+"""
+
+import abc
+import contextvars
+import enum
+import functools
+import hashlib
+import logging
+import re
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from torchext.graphs.entry import Unstorable
+from torchext.patching import unpatched
+
+PLAIN = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented), re.Pattern}
+    | {torch.dtype, torch.layout, torch.memory_format, torch.Size, torch.finfo, torch.iinfo}
+)
+_NATIVE = (
+    *(types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType, types.ClassMethodDescriptorType),
+)
+_CACHED = type(functools.cache(int))
+_CODE = ("name", "code", "names", "varnames", "freevars", "cellvars", "flags", "exceptiontable")
+_CODE += ("argcount", "posonlyargcount", "kwonlyargcount")  # type: ignore[assignment]
+# What Python and Dynamo write into a class as it is used.
+_NOTES = re.compile(r"__(doc|slotnames|annot\w+|firstlineno|dict|weakref)__|_abc_impl|___needs_generation\w+")
+_IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_DEPTH = 6
+_codes: dict[int, tuple[types.CodeType, str]] = {}
+
+
+class Stale(Exception):
+    """What has changed since the frame was stored."""
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
+
+
+def nested(codes: Iterable[types.CodeType]) -> Iterator[types.CodeType]:
+    for code in codes:
+        yield code
+        yield from nested(each for each in code.co_consts if type(each) is types.CodeType)
+
+
+def name_of(value: Any) -> str:
+    return f"{getattr(value, '__module__', None)}.{value.__qualname__}"
+
+
+def is_fixed(kind: type) -> bool:
+    return bool(kind.__flags__ & _IMMUTABLE)
+
+
+class Prints:
+    """One serves one look-up, since a class can change before the next."""
+
+    def __init__(self, device: int | None) -> None:
+        self._gpu = None if device is None else torch.device("cuda", device)
+        self.classes: dict[type, str] = {}
+        self.codes: dict[int, types.CodeType] = {}  # all that a text has covered
+        self.checks = 0  # that have passed
+
+    def expect(self, place: str, here: object, stored: object) -> None:
+        if here != stored:
+            place = re.sub(r"\._(modules|parameters|buffers)|G\['__import_(\w+)'\]", r"\2", place)
+            name, was = (str(each).partition("#")[0] for each in (here, stored))
+            change = f"is {name[:200]} here, and was {was[:200]}" if name != was else f"({name}) has changed"
+            raise Stale(f"{place.replace('_dot_', '.')} {change}")
+        self.checks += 1
+
+    def exact(self, value: Any) -> str:
+        """For an object that Dynamo takes as a constant, and so reads without guards."""
+        kind = type(value)
+        if kind in PLAIN or kind in (torch.device, object) or isinstance(value, enum.Enum | logging.Logger):
+            return self.outline(value)
+        if kind in (types.FunctionType, types.CodeType, _CACHED, contextvars.ContextVar):
+            return self.outline(value)
+        if isinstance(value, type):
+            return self.of_class(value)
+        if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
+            return self.outline(value)
+        if kind in _NATIVE and _is_unbound(value):
+            return self.outline(value)
+        if kind in (tuple, list, set, frozenset, dict, slice):
+            return _joined(value, map(self.exact, _items(value)))
+        if (kind.__module__ in ("typing", "types") and hasattr(value, "__or__")) or hasattr(
+            kind, "__members__"
+        ):
+            return repr(value)
+        if kind.__module__.startswith(
+            ("torch._ops", "torch._library.", "torch._higher_order_ops", "triton.")
+        ):
+            return self._operator(value)
+        is_python = all(
+            each is object or not (is_fixed(each) or vars(each).get("__slots__")) for each in kind.__mro__
+        )
+        if is_python and hasattr(value, "__dict__") and _is_data(vars(value)):
+            return f"{self.of_class(kind)} {digest(self.outline(vars(value)))}"
+        raise Unstorable(f"it depends on which {name_of(kind)} it is given")
+
+    def outline(self, value: Any, depth: int = 0) -> str:
+        """Data and code, as deep as decorators go. Any other object is known by its class's name."""
+        kind = type(value)
+        if kind in PLAIN:
+            return repr(value) if kind is not re.Pattern else repr((value.pattern, value.flags))
+        if kind is torch.device:
+            return "the current GPU" if value == self._gpu else repr(value)
+        if kind is types.CodeType:
+            return f"{value.co_name}()#{self.of_code(value)}"
+        if kind in _NATIVE or isinstance(value, type):
+            return name_of(value)
+        if isinstance(value, types.ModuleType):
+            return f"the module {value.__name__}"
+        if kind is contextvars.ContextVar or isinstance(value, logging.Logger):
+            return f"the {kind.__name__} {value.name}"
+        if depth > _DEPTH:
+            return f"a {name_of(kind)}"
+        inner = functools.partial(self.outline, depth=depth + 1)
+        if kind is types.FunctionType:
+            cells = [each.cell_contents for each in value.__closure__ or () if each != types.CellType()]
+            parts = map(inner, (*cells, value.__defaults__, value.__kwdefaults__))
+            home = value.__globals__.get("__name__")
+            return f"{home}.{value.__code__.co_name}()#{digest(self.of_code(value.__code__), *parts)}"
+        if isinstance(value, enum.Enum):
+            return f"{name_of(kind)}.{value.name}#{inner(value.value)}"
+        if isinstance(value, tuple | list | set | frozenset | dict | slice):
+            return _joined(value, map(inner, _items(value)))
+        if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            return str(value)
+        wrapped = [inner(getattr(value, name)) for name in _wrapped_in(value)]
+        return f"a {name_of(kind)}" + (f"#{digest(*wrapped)}" if wrapped else "")
+
+    def of_code(self, code: types.CodeType) -> str:
+        self.codes[id(code)] = code
+        if id(code) not in _codes:
+            parts = [getattr(code, f"co_{name}", None) for name in _CODE]
+            _codes[id(code)] = code, digest(parts, [*map(self.outline, code.co_consts)])
+        return _codes[id(code)][1]
+
+    def of_class(self, kind: type) -> str:
+        if (text := self.classes.get(kind)) is None:
+            if kind.__module__.startswith("torchext.virtual"):
+                raise Unstorable(f"it uses a {kind.__name__}, which the virtual GPU only imitates")
+            parts = [] if is_fixed(kind) else self._body(kind)
+            text = self.classes[kind] = f"{name_of(kind)}#{digest(*parts)}"
+        return text
+
+    def _body(self, kind: type) -> list[object]:
+        members = {name: value for name, value in unpatched(kind).items() if not _NOTES.fullmatch(str(name))}
+        parts: list[object] = sorted(f"{name} {self.outline(value)}" for name, value in members.items())
+        if isinstance(kind, abc.ABCMeta) and kind.__module__.partition(".")[0] not in sys.stdlib_module_names:
+            parts += sorted(name_of(each()) for each in abc._get_dump(kind)[0])  # type: ignore[attr-defined]
+        if node := torch.utils._pytree.SUPPORTED_NODES.get(kind):
+            parts.append(self.outline(node))
+        return [*parts, *map(self.of_class, (*kind.__bases__, type(kind)))]
+
+    def _operator(self, value: Any) -> str:
+        """The Python behind a custom operator is checked with the graph that calls it."""
+        if type(value).__module__.startswith("triton."):
+            from torchext.graphs.description import Description
+
+            return f"a {type(value).__name__}#{digest(Description().describe(value))}"
+        return f"the operator {getattr(value, '_opoverload', value)}"
+
+
+def _items(value: Any) -> Iterable[Any]:
+    if isinstance(value, slice):
+        return value.start, value.stop, value.step
+    return dict.items(value) if isinstance(value, dict) else value
+
+
+def _joined(container: Any, texts: Iterable[str]) -> str:
+    items = sorted(texts) if isinstance(container, set | frozenset) else texts
+    return f"{type(container).__name__}({', '.join(items)})"
+
+
+def _is_data(value: Any, depth: int = 0) -> bool:
+    if isinstance(value, tuple | list | set | frozenset | dict):
+        return depth < _DEPTH and all(_is_data(each, depth + 1) for each in _items(value))
+    return type(value) in PLAIN or type(value) is types.FunctionType
+
+
+def _is_unbound(native: Any) -> bool:
+    owner = getattr(native, "__self__", None)
+    kind = name_of(type(owner))
+    return (
+        owner is None or isinstance(owner, type | types.ModuleType) or "pybind11" in kind or "Capsule" in kind
+    )
+
+
+def _wrapped_in(value: Any) -> tuple[str, ...]:
+    """The attributes in which a descriptor or a wrapper keeps its functions."""
+    if isinstance(value, staticmethod | classmethod | types.MethodType):
+        return ("__func__",)
+    if isinstance(value, functools.partial | functools.partialmethod):
+        return "func", "args", "keywords"
+    if isinstance(value, functools.cached_property):
+        return ("func",)
+    if isinstance(value, property):
+        return "fget", "fset"
+    return ("__wrapped__",) if type(value) is _CACHED else ()

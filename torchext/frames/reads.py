@@ -1,0 +1,219 @@
+"""Watches Dynamo trace one frame, and turns all that it read into facts."""
+
+import re
+import sys
+import types
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torchext.frames.facts import Facts, by_name, place_of
+from torchext.frames.prints import PLAIN, Prints, is_fixed, name_of, nested
+from torchext.graphs.entry import Unstorable
+from torchext.needs import private
+from torchext.patching import Patches
+
+# Of the functions whose results Dynamo takes for constants: those that are safe to call again,
+_QUESTIONS = re.compile(
+    r"_?(is|are|get|has|current|len)_.*|.*_(enabled|available|count|dtype)|find_spec|version"
+)
+# and those that follow from their arguments, or from the state that is guarded.
+_DERIVED = re.compile(
+    r".*(_nesting|_dual_level|_inference_mode)|_(pair|single|triple)|annotate|guard_.*|sym_.*"
+)
+_PURE = ("math", "re", "_operator", "torch.fx.experimental.symbolic_shapes")
+_MADE_BY_THE_TRACE = ("CONSTANT", "SYNTHETIC_LOCAL", "TEMP_LOCAL", "EPHEMERAL")
+_INDEXED = re.compile(r"cuda:\d|index=\d")
+
+
+class Reads:
+    def __init__(self) -> None:
+        self._attempt: Any = None
+        self._sources: dict[Any, str] = {}  # each with how to describe it
+        self._expressions: dict[str, str] = {}
+        self._classes: dict[type, None] = {}
+        self._devices: list[Any] = []
+        self._found_devices: list[Any] = []  # those that came from a tensor or a variable
+        self.asked: set[Any] = set()
+        self.addresses: set[int] = set()
+        self.refusal: str | None = None
+        self.is_for_one_device = False
+
+    def attach(self, patches: Patches) -> None:
+        variables = private("_dynamo.variables")
+        watchers: list[tuple[Any, str, Callable[..., None]]] = [
+            (variables.builder.VariableBuilder, "__call__", self._read),
+            (variables.ConstantVariable, "__init__", self._constant),
+            (variables.UserDefinedClassVariable, "__init__", lambda _, value, *__, **___: self._class(value)),
+            (
+                variables.UserDefinedObjectVariable,
+                "__init__",
+                lambda _, value, *__, **___: self._class(type(value)),
+            ),
+            (variables.PythonModuleVariable, "tp_getattro_impl", self._module_attribute),
+            (variables.ConstantVariable, "tp_getattro_impl", self._constant_attribute),
+            (
+                variables.TensorVariable,
+                "method_attr_device",
+                lambda of, _: self._found_devices.append(of.device),
+            ),
+            (
+                variables.functions,
+                "invoke_and_store_as_constant",
+                lambda _, fn, __, *args: self._ask(fn, *args),
+            ),
+        ]
+        for owner, name, watcher in watchers:
+            patches.set(owner, name, self._before(getattr(owner, name), watcher))
+        for kind in (variables.TorchInGraphFunctionVariable, variables.SkipFunctionVariable):
+            patches.wrap(kind, "call_function", self._folding)
+
+    def _before(self, original: Any, watcher: Callable[..., None]) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self.safely(watcher, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        return call
+
+    def _folding(self, original: Any) -> Any:
+        def call_function(function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+            result = original(function, tx, args, kwargs)
+            self.safely(self._folded, function, args, kwargs, result)
+            return result
+
+        return call_function
+
+    def safely(self, watcher: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        try:
+            watcher(*args, **kwargs)
+        except Exception as error:  # Dynamo must trace just as it does unwatched
+            self.refusal = str(error) if isinstance(error, Unstorable) else repr(error)
+
+    def _read(self, builder: Any, value: Any) -> None:
+        if (output := builder.tx.output) is not self._attempt:  # Dynamo has started again
+            self._attempt, self._sources = output, {}
+        source = builder.source
+        if type(value) is torch.device:
+            self._found_devices.append(value)
+        if source.guard_source.name in _MADE_BY_THE_TRACE:
+            return
+        skips = output.tracing_context.guards_context.skip_install
+        if skips or private("_dynamo.source").is_from_skip_guard_source(source):
+            self._sources[source] = "whole"
+        elif type(value) not in PLAIN:  # that is guarded if it is used
+            is_hooks = isinstance(value, dict) and source.name.endswith("_hooks")  # their keys are counters
+            self._sources.setdefault(source, "hooks" if is_hooks else "read")
+
+    def _constant(self, _: Any, value: Any, **__: Any) -> None:
+        if type(value) in (str, bytes, int):
+            self.asked.add(value)
+        elif type(value) is torch.device and value.index is not None:
+            self._devices.append(value)
+
+    def _class(self, kind: type) -> None:
+        if not (is_fixed(kind) or kind.__module__.startswith(("torch._dynamo", "torch.fx.graph_module"))):
+            self._classes[kind] = None
+
+    def _module_attribute(self, module: Any, _: Any, name: str) -> None:
+        if not (module.source and name in vars(module.value)):
+            self._expressions[f"getattr(module({module.value.__name__!r}), {name!r})"] = "whole"
+
+    def _constant_attribute(self, constant: Any, _: Any, name: str) -> None:
+        self.is_for_one_device |= type(constant.value) is torch.device and name != "type"
+
+    def _folded(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
+        name, home = getattr(function.value, "__name__", ""), str(getattr(function.value, "__module__", ""))
+        if home in _PURE or _DERIVED.fullmatch(name) or not _is_known(result):
+            return
+        if name.startswith(("can_use", "_can_use")):
+            raise Unstorable(f"it asks {name}(), which a virtual GPU may answer otherwise")
+        if not all(map(_is_known, (*args, *kwargs.values()))):
+            if home.startswith("torch.distributed"):
+                raise Unstorable(f"it asks {name}() about a process group")
+        elif _QUESTIONS.fullmatch(name) or getattr(function, "can_constant_fold_through", bool)():
+            if name != "_assert":
+                self._ask(function.value, args, kwargs)
+        elif result.as_python_constant() is not None:
+            raise Unstorable(f"the result of {name}() is written into it")
+
+    def _ask(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        texts = [
+            *map(self._literal, args),
+            *(f"{name}={self._literal(each)}" for name, each in kwargs.items()),
+        ]
+        self._expressions[f"{_expression_for(function)}({', '.join(texts)})"] = "exact"
+
+    def _literal(self, variable: Any) -> str:
+        value = variable.as_python_constant() if _is_known(variable) else variable
+        if type(value) not in (type(None), bool, int, float, str, torch.dtype, torch.device):
+            raise Unstorable(f"a result for a {type(value).__name__} is written into it")
+        self.is_for_one_device |= type(value) is torch.device and value.index is not None
+        return repr(value)
+
+    def add_to(self, facts: Facts, inputs: Iterable[Any]) -> dict[Any, int]:
+        """Gives the number of each source, among them `inputs`."""
+        numbers: dict[Any, int] = {}
+
+        def number_of(source: Any) -> int:
+            if source not in numbers:
+                template, how = source._name_template, self._sources.get(source, "")
+                if isinstance(source, torch._guards.ChainedSource):
+                    numbers[source] = facts.add(template.format("(_)"), how, number_of(source.base))
+                else:
+                    numbers[source] = facts.add(template, how)
+            return numbers[source]
+
+        for source in (*self._sources, *inputs):
+            if facts.is_absent(number := number_of(source)):
+                raise Unstorable(f"{place_of(facts.facts, number)} cannot be read again")
+        for expression, how in self._expressions.items():
+            facts.add(expression, how)
+        self.addresses = set(map(id, facts.values))
+        found = set(map(id, self._found_devices))
+        self.is_for_one_device |= "get_device" in self.asked or not found.issuperset(map(id, self._devices))
+        self.is_for_one_device |= any(_INDEXED.search(each) for each in self.asked if type(each) is str)
+        return numbers
+
+    def add_code(self, facts: Facts, prints: Prints, traced: Sequence[types.CodeType]) -> None:
+        """Each file that the trace entered, and by name the classes and functions to which no guard leads."""
+        modules = {
+            vars(each).get("__file__"): name
+            for name, each in [*sys.modules.items()][::-1]
+            if isinstance(each, types.ModuleType)
+        }
+        for name in dict.fromkeys(
+            modules[each.co_filename] for each in traced if each.co_filename in modules
+        ):
+            facts.add(f"vars(module({name!r}))", "shadows")
+            if name.partition(".")[0] not in ("torch", "torchext"):  # the key has torch's digest
+                facts.add(f"source({name!r})", "text")
+        for kind in self._classes:
+            if kind not in prints.classes:
+                facts.add(_expression_for(kind), "whole")
+        covered = set(map(id, nested(prints.codes.values())))
+        for code in traced:
+            home = modules.get(code.co_filename) or code.co_filename.removeprefix("<frozen ").rstrip(">")
+            if id(code) not in covered and not home.startswith("torch._dynamo"):
+                name = getattr(code, "co_qualname", code.co_name)
+                facts.add(f"by_name({home!r}, {name!r})", "whole")
+                if id(code) not in (covered := set(map(id, nested(prints.codes.values())))):
+                    raise Unstorable(f"it calls {name}(), which no name leads to")
+
+
+def _is_known(variable: Any) -> bool:
+    """Without making Dynamo look at a value that it has not yet needed."""
+    return bool(variable.is_realized() and variable.is_python_constant())
+
+
+def _expression_for(value: Any) -> str:
+    for module, name in (
+        (getattr(value, "__module__", None), value.__qualname__),
+        *((each, value.__name__) for each in ("torch", "torch._C")),
+    ):
+        try:
+            if by_name(str(module), name) is value:
+                return f"by_name({module!r}, {name!r})"
+        except (ImportError, AttributeError):
+            continue
+    raise Unstorable(f"it uses {name_of(value)}, which no name leads to")

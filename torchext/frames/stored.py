@@ -1,0 +1,82 @@
+"""A stored frame in a process that has reached the same code."""
+
+import types
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from typing import Any
+
+from torchext.frames import pickling
+from torchext.frames.facts import Facts
+from torchext.frames.guards import Guards
+from torchext.frames.prints import Prints
+from torchext.needs import private
+
+
+class StoredFrame:
+    """Raises `Stale` unless a trace would now give what is stored."""
+
+    def __init__(
+        self,
+        body: bytes,
+        code: types.CodeType,
+        local: Mapping[str, Any],
+        module: dict[str, Any],
+        device: int,
+        prints: Prints,
+    ) -> None:
+        self._code, self._module = code, module
+        self._stored = stored = pickling.loads(body, code, device)
+        if stored["device"] is not None:
+            prints.expect("the GPU's index, on which it depends,", device, stored["device"])
+        for name, (what, *args) in stored["installed"].items():
+            if what == "module":
+                module[name] = import_module(*args)
+            elif what == "namedtuple":
+                module.setdefault(name, {"_tuple_new": tuple.__new__, "__builtins__": {}, "__name__": args[0]})
+            elif what == "builtins":
+                module[name] = private("_dynamo.output_graph").get_builtins_dict(module)
+        self._guards = Guards(stored["steps"], stored["state"], local, module, prints).wrapper
+        Facts(stored["asked"], local, module, prints).check(stored["facts"])
+        # For each: its key as JSON, its guards, and its GPU's index.
+        self.graphs = {name: args for name, (what, *args) in stored["installed"].items() if what == "graph"}
+
+    def install(
+        self, graphs: Mapping[str, Callable[..., Any]], closure: Any, compile_id: Any, on_failure: Any
+    ) -> Any:
+        """What Dynamo's compile of the frame would have returned."""
+        code, utils, convert = self._code, private("_dynamo.utils"), private("_dynamo.convert_frame")
+        made = dict(graphs)
+        for name, (what, *args) in self._stored["installed"].items():
+            if what == "resume":
+                made[name] = self._resume(name, args)
+        output = self._stored["code"].replace(co_filename=code.co_filename)
+        convert.orig_code_map[output] = code
+        convert.output_codes.add(output)
+        utils.CleanupManager.instance[output] = [
+            utils.CleanupHook.create(self._module, *each) for each in made.items()
+        ]
+
+        # So that a later trace makes those sizes dynamic that it would have.
+        pgo = private("_dynamo.pgo")
+        own = pgo.CodeId.make(code, closure)
+        for owner, name, sizes in self._stored["sizes"]:
+            pgo.get_code_state()[owner or own].automatic_dynamic[name] |= sizes
+
+        self._guards.guard_fail_fn = on_failure
+        self._guards.finalize()
+        guarded = convert.GuardedCode(
+            output, self._guards, compile_id, f"Torch-Compiled Region: {compile_id}"
+        )
+        return convert.wrap_guarded_code(guarded)
+
+    def _resume(self, name: str, args: list[Any]) -> Any:
+        code, module = (
+            private("_dynamo.resume_execution").ContinueExecutionCache.lookup(self._code, *args),
+            self._module,
+        )
+
+        def make(closure: Any = None) -> Any:
+            return types.FunctionType(code, module, name, None, closure)
+
+        private("_dynamo.eval_frame").skip_code(make.__code__)
+        return make if code.co_freevars else make()

@@ -1,0 +1,222 @@
+"""A frame on its way to Dynamo: a look-up in place of the trace, or a trace that is recorded."""
+
+import gc
+import inspect
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torchext.frames import key as frame_key
+from torchext.frames.prints import Prints, Stale
+from torchext.frames.recording import Recording
+from torchext.frames.stored import StoredFrame
+from torchext.graphs.cache import Hit, find_again, search
+from torchext.graphs.entry import Entry, Unstorable
+from torchext.graphs.key import GraphKey, Place
+from torchext.graphs.misses import differences, is_fault_of_gpu
+from torchext.inductor.aot_cache import load_without_graph
+from torchext.inductor.backend import Backend, inductor_settings
+from torchext.inductor.fleet import is_rocm_node, profiles_of_devices
+from torchext.inductor.log import GraphLog
+from torchext.inductor.role import Role
+from torchext.job import misses
+from torchext.job.misses import Miss
+from torchext.job.stats import count_hit
+from torchext.needs import private
+from torchext.patching import Patches
+from torchext.serving import hook
+
+if TYPE_CHECKING:
+    from torchext.serving.server import KernelServer
+
+
+def patch(patches: Patches, role: Role, log: GraphLog) -> None:
+    convert = private("_dynamo.convert_frame")
+
+    def serving(original: Any) -> Any:
+        signature = inspect.signature(original)
+
+        def _compile(*args: Any, **kwargs: Any) -> Any:
+            trace, call = partial(original, *args, **kwargs), signature.bind(*args, **kwargs).arguments
+            if Recording.current:
+                Recording.current.reads.refusal = "another function was compiled while it was traced"
+                return trace()
+            server, settings = hook.active(), _settings(call)
+            is_replaced = role is Role.NODE and Backend.replacement
+            if not (server and settings and is_rocm_node()) or is_replaced:
+                return trace()
+            return _Frame(call, *settings, server, role, log).run(trace)
+
+        return _compile
+
+    patches.wrap(convert, "_compile", serving)
+
+
+def _settings(call: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]] | None:
+    """Inductor's, and the call's own. None for another backend, or where a tool takes part in the trace."""
+    convert, hooks = private("_dynamo.convert_frame"), call["hooks"]
+    tools = (
+        call["export"],
+        call.get("package"),
+        hooks.guard_filter_fn,
+        hooks.guard_export_fn,
+        convert._bytecode_hooks,
+    )
+    if any(tools) or convert.get_compile_pg() or torch._dynamo.config.error_on_recompile:
+        return None
+    if convert.exceeds_recompile_limit(call["cache_size"], call["compile_id"])[0]:
+        return None
+    backend = convert.innermost_backend(call["compiler_fn"])
+    more = {"fullgraph": call["one_graph"], "error_on_graph_break": convert._get_error_on_graph_break()}
+    if ddp := getattr(getattr(backend, "__self__", None), "bucket_bytes_cap", None):
+        backend, more["DDP's bucket"] = convert.innermost_backend(backend.__self__.backend_compile_fn), ddp
+    config = inductor_settings(backend)
+    return None if config is None else (config, more)
+
+
+class _Frame:
+    def __init__(
+        self,
+        call: Mapping[str, Any],
+        config: Mapping[str, Any],
+        more: Mapping[str, Any],
+        server: "KernelServer",
+        role: Role,
+        log: GraphLog,
+    ) -> None:
+        self._call, self._config, self._more = call, config, more
+        self._code, self._scopes = call["code"], (call["locals"], call["globals"])
+        self._store, self._policy, self._log = server.store, role.value, log
+        self._is_used = role is Role.NODE
+        self._place = Place(profiles_of_devices([]), current_device(), form="frames")
+        self._name = (
+            f"{self._code.co_name} ({os.path.basename(self._code.co_filename)}:{self._code.co_firstlineno})"
+        )
+        self._nearest: tuple[int, Miss] | None = None
+
+    def run(self, trace: Callable[[], Any]) -> Any:
+        try:
+            module = self._scopes[1].get("__name__", "")
+            key = frame_key.make_key(self._code, module, self._place, self._config, self._more)
+        except Exception as error:
+            self._refuse(why := f"its key would have to describe {error}")
+            return self._trace(trace, self._miss(misses.UNSTORABLE, why))
+        miss = None
+        if self._policy.looks_up_frames:
+            with _without_collections():
+                found = search(self._store, key, [key], self._place, self._open)
+            if isinstance(found, Hit):
+                count_hit("frame", self._name)
+                return found.result if self._is_used else trace()  # the gate looks up its graph as well
+            miss = self._nearest[1] if self._nearest else found or self._explain(key)
+        if not self._policy.stores:
+            return self._trace(trace, miss)
+        recording = Recording(self._code, *self._scopes, self._place.device or 0)
+        with Patches() as patches:
+            recording.attach(patches)
+            result = self._trace(trace, miss)
+        if result.guarded_code:
+            self._save(key, recording, result.guarded_code)
+        return result
+
+    def _trace(self, trace: Callable[[], Any], miss: Miss | None) -> Any:
+        """There is nothing to store of a frame that Dynamo leaves to Python, so that is no miss."""
+        try:
+            result = trace()
+            miss = miss if result.guarded_code else None
+            return result
+        except Exception:  # and no `StrictMiss`
+            miss = None
+            raise
+        finally:
+            if miss and self._policy.looks_up_frames:
+                replace(miss, kind="frame", name=self._name).count()
+
+    def _miss(self, reason: str, detail: str) -> Miss:
+        return Miss("frame", self._name, reason, detail)
+
+    def _open(self, name: str, entry: Entry) -> Hit | Miss:
+        prints = Prints(self._place.device)
+        try:
+            frame = StoredFrame(entry.body, self._code, *self._scopes, self._place.device or 0, prints)
+            found = self._with_graphs(name, frame)
+        except (Stale, Unstorable, ImportError) as error:
+            found = self._miss(misses.OUTSIDE_GUARDS, str(error))
+        except Exception as error:
+            if is_fault_of_gpu(error):
+                raise
+            found = self._miss(misses.DAMAGED, f"its entry does not load: {type(error).__name__}: {error}")
+        if isinstance(found, Miss) and (self._nearest is None or prints.checks >= self._nearest[0]):
+            self._nearest = prints.checks, found
+        return found
+
+    def _with_graphs(self, name: str, frame: StoredFrame) -> Hit | Miss:
+        results = {}
+        for symbol, (document, guards, index) in frame.graphs.items():
+            place = Place(self._place.profiles, self._place.device if index == "current" else index)
+            found = find_again(self._store, GraphKey.from_json(json.loads(document)), guards, place)
+            if not isinstance(found, Hit):
+                return found or self._miss(misses.NEVER_SEEN, "its graph is no longer stored")
+            results[symbol] = found.result
+        if not self._is_used:
+            return Hit(name, None)
+        graphs = {symbol: load_without_graph(result, self._config) for symbol, result in results.items()}
+        for _ in graphs:
+            count_hit("graph", self._name)
+        call = self._call
+        return Hit(
+            name, frame.install(graphs, call["closure"], call["compile_id"], call["hooks"].guard_fail_fn)
+        )
+
+    def _explain(self, key: GraphKey) -> Miss:
+        kinds = (kind for kind in self._store.kinds() if kind.startswith("frames/"))
+        stored = (
+            self._store.get(kind, name) for kind in kinds for name in self._store.keys(kind, key.family)
+        )
+        others = [entry.key for data in stored if (entry := Entry.from_bytes(data or b""))]
+        same = [other for other in others if other.options[frame_key.CODE] == key.options[frame_key.CODE]]
+        if found := [miss for other in same for miss in differences(key, other, self._store.has_command)]:
+            return min(found, key=lambda miss: (miss.reason != misses.OTHER_OPTION, len(miss.detail)))
+        if others:
+            return self._miss(misses.OTHER_SOURCE, "its code has changed")
+        return self._miss(misses.NEVER_SEEN, "no pack or cache holds a frame of this function")
+
+    def _save(self, key: GraphKey, recording: Recording, guarded: Any) -> None:
+        try:
+            digest, body = recording.finish(guarded)
+        except Exception as error:
+            self._refuse(why := str(error) if isinstance(error, Unstorable) else repr(error))
+            kind, name, data = self._place.hints, key.digest, why.encode(errors="replace")
+        else:
+            # They are tried in the order in which Dynamo made them, so fixed sizes come before dynamic ones.
+            name = f"{key.prefix}{self._call['compile_id'].frame_compile_id:08x}{digest}"
+            kind, data = self._place.kind, Entry(key, None, {}, body).to_bytes()
+        with self._log.watching():
+            self._store.cache.put(kind, name, data)
+            self._log.entries.append((kind, name))
+
+    def _refuse(self, why: str) -> None:
+        with self._log.watching():
+            self._log.traced.append(f"{self._name}: {why}")
+
+
+def current_device() -> int:
+    return int(torch.cuda.current_device())
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """A load makes many objects and no garbage, and a full collection walks all of torch's."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
