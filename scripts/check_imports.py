@@ -60,7 +60,7 @@ PUBLIC_TRITON = re.compile(
 )
 USE_TRITONS_INTERNALS = {
     *(f"compiler/{name}.py" for name in ("direct", "fingerprint", "lowering", "options", "request", "trace")),
-    *(f"serving/{name}.py" for name in ("compiled_kernel", "server", "triton_patches")),
+    *(f"serving/{name}.py" for name in ("compiled_kernel", "server", "triton_patches", "winners")),
     *("compiler/library_names.py", "compiler/variables.py", "virtual/driver.py", "virtual/variants.py"),
 }
 LISTED = set(re.findall(r"\w+", (Path(__file__).parents[1] / "torchext/needs.py").read_text("utf-8")))

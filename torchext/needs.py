@@ -27,8 +27,16 @@ class Feature:
     without: str  # what happens where it cannot be had
     names: str
     for_strict: bool = False  # without it, a strict job might compile unseen
+    releases: tuple[str, ...] = ()  # of torch, where it rests on behaviour that no probe can show
 
     def check(self) -> None:
+        if (
+            self.releases
+            and (release := ".".join(import_module("torch").__version__.split(".")[:2])) not in self.releases
+        ):
+            raise lacking(
+                f"it is known to be right on torch {', '.join(self.releases)}, and not on {release}"
+            )
         for module, names in re.findall(r"([\w.]+):(.*)", self.names):
             try:
                 home = pkgutil.resolve_name(f"{module}:")
@@ -80,6 +88,10 @@ C_HELPER = Feature(
 EVERY_CONFIG = Feature(
     "a recording lacks the configs that lost in autotuning results on disk",
     "triton.runtime.autotuner: Autotuner.prune_configs(kwargs)",
+)
+TRITON_WINNERS = Feature(
+    "@triton.autotune times its configs in each process",
+    "triton.runtime.autotuner: Autotuner.prune_configs(kwargs) Autotuner._bench(config)",
 )
 COMPILE_PROCESSES = Feature(
     "Inductor's compile processes may work without torchext",
@@ -182,6 +194,34 @@ LOWERED_GRAPHS = Feature(
     torch._inductor.output_code: CompiledFxGraphConstantsWithGm CompiledFxGraph.after_deserialization
     torch._inductor.utils: get_donated_idxs
     """,
+)
+DECISIONS = Feature(
+    "the timings of padding and templates are not shared",
+    """
+    torch._inductor.fx_passes.pad_mm: should_pad_bench_key is_mm_compute_bound get_cached_should_pad
+    torch._inductor.codecache: PersistentCache.lookup(choices, op, inputs, benchmark)
+    torch._inductor.codegen.triton: TritonScheduling.benchmark_codegened_module(mod)
+    """,
+)
+FRAMES = Feature(
+    "frames are neither stored nor used, so Dynamo traces as usual",
+    """
+    torch._C._dynamo.guards: GuardManager RootGuardManager.get_local_state DictGuardManager GlobalStateGuard
+    torch._C: DispatchKeySet.from_raw_repr
+    torch._dynamo.convert_frame: _compile(code, globals, locals, closure, compiler_fn, cache_size, compile_id)
+    torch._dynamo.convert_frame: exceeds_recompile_limit innermost_backend wrap_guarded_code get_compile_pg
+    torch._dynamo.guards: GuardBuilder.add_python_lambda_leaf_guard_to_root GuardManagerWrapper(local_state)
+    torch._dynamo.guards: CheckFunctionManager(f_code, output_graph) build_guard_function _get_closure_vars
+    torch._dynamo.variables: builder.VariableBuilder functions.invoke_and_store_as_constant
+    torch._dynamo.variables: TorchInGraphFunctionVariable.call_function PythonModuleVariable.tp_getattro_impl
+    torch._dynamo: config.error_on_recompile eval_frame.skip_code output_graph.get_builtins_dict
+    torch._dynamo: resume_execution.ContinueExecutionCache.lookup source.is_from_skip_guard_source
+    torch._dynamo: pgo.update_automatic_dynamic pgo.get_code_state pgo.CodeId.make utils.CleanupHook.create
+    torch._inductor: config.triton.cudagraphs cudagraph_utils.BoxedDeviceIndex utils.BoxedBool
+    torch: _guards.ChainedSource overrides._get_current_function_mode_stack utils._device.CURRENT_DEVICE
+    torch: utils._pytree.SUPPORTED_NODES fx.experimental.symbolic_shapes.ShapeEnv
+    """,
+    releases=("2.14",),
 )
 ANY_SIZE = Feature(
     "a process's first input needs a graph of its own sizes",

@@ -35,7 +35,7 @@ def test_what_torch_and_triton_lack_is_listed_by_feature(tmp_path):
         "import sys; sys.modules['torch._inductor.rocm_multiarch_utils'] = None"
     )
     lacking = tools.document("doctor", env={"PYTHONPATH": str(tmp_path)})["lacking"]
-    assert list(lacking) == ["aoti_bundles"]
+    assert lacking.keys() - {"frames"} == {"aoti_bundles"}  # frames are for one release of torch
     assert "torch._inductor.rocm_multiarch_utils cannot be imported" in lacking["aoti_bundles"]
 
 

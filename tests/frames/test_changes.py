@@ -265,14 +265,15 @@ def run(folder, change="", texts=None, backend=None):
     ):
         model, inputs = program.make()
         names = {
-            **{
-                "program": program,
-                "library": program.library,
-                "model": model,
-                "inputs": inputs,
-                "undo": undo,
-            },
-            **{"nn": torch.nn, "F": torch.nn.functional, "dist": torch.distributed, "folder": folder},
+            "program": program,
+            "library": program.library,
+            "model": model,
+            "inputs": inputs,
+            "undo": undo,
+            "nn": torch.nn,
+            "F": torch.nn.functional,
+            "dist": torch.distributed,
+            "folder": folder,
             "destroy": torch.distributed.destroy_process_group,
             "functools": program.library.functools,
             "patch": lambda *args: undo.enter_context(mock.patch.object(*args)),
@@ -308,7 +309,6 @@ def assert_noticed(store, *arguments):
     with serving(store, Role.NODE, traces=False) as seen, suppress(StrictMiss):
         torch.testing.assert_close(run(*arguments, backend=seen.backend), expected)
     assert seen.hits or "does not load" not in seen.why
-    print(arguments[1], "=>", seen.why)
 
 
 def test_an_unchanged_program_in_another_place_is_not_traced(store):
@@ -337,11 +337,15 @@ def test_a_change_at_run_time(store, tmp_path, change):
     ("change", "texts", "why"),
     [
         ("library.SCALE = 3.0", {}, "G['library'].SCALE is 3.0 here, and was 2.0"),
-        ("model.tail[0].register_forward_hook(print)", {}, "['tail']['0']._forward_hooks is 1 hook(s) here"),
+        ("model.tail[0].register_forward_hook(print)", {}, "{'_forward_hooks': 1} here"),
         ("variable('FRAMES_B')", {}, "FRAMES_B"),
         ("inputs[0] = torch.ones(3, 4)", {}, "L['x'] is torch.float32 [3, 4] with strides [4, 1] on"),
-        ("", {"library": LIBRARY.replace('"1.0"', '"1.1"')}, "source('library') is 1.1 here, and was 1.0"),
-        ("", {"library": LIBRARY + "# a remark"}, "source('library') (1.0) has changed"),
+        (
+            "",
+            {"library": LIBRARY.replace('"1.0"', '"1.1"')},
+            "the source of library is 1.1 here, and was 1.0",
+        ),
+        ("", {"library": LIBRARY + "# a remark"}, "the source of library (1.0) has changed"),
         ("undo.enter_context(torch._inductor.config.patch(size_asserts=False))", {}, "size_asserts is False"),
     ],
 )

@@ -19,19 +19,20 @@ from torchext.workloads import SourceOptions
 FUNCTIONS = {
     "compile_kernel": "fn * signature constexprs archs options codegen",
     "compile_llvm_ir": "path * archs lds wave_size codegen",
-    "enable": "packs strict",
+    "enable": "packs strict skip_tracing",
     "prebuild": "source archs output * codegen jobs options",
     "stats": "",
     "wait": "",
 }
 CLASSES = ["BuildError", "FatKernel", "StrictMiss", "TorchextError", "UnsupportedError", "UsageError"]
 FIELDS = {
-    BuildReport: "profiles targets codegen kernels graphs notes output cache seconds runs log",
+    BuildReport: "profiles targets codegen kernels graphs notes output cache seconds runs log "
+    "frames traced untimed",
     RunReport: "profile peak_memory memory world_size ranks steps ending requests",
     Command: "words steps idle nnodes nproc_per_node gpus ranks any_size allow_writes log",
     KernelReport: "name key slices rejections",
     SliceReport: "size producer built",
-    Stats: "hits builds misses graph_hits graph_misses details",
+    Stats: "hits builds misses graph_hits graph_misses details frame_hits frame_misses frame_details",
     Miss: "kind name reason detail",
     SourceOptions: "dtype batch_sizes seq_lens dynamic mode inference_mode train autocast optimizer decode "
     "model_class trust_remote_code options any_size",
@@ -53,7 +54,7 @@ FLAGS = {
     "pack thin": "--arch -o --output",
     "pack push": "",
     "pack pull": "-o --output",
-    "run": "--pack --strict --dry-run --arch --gpus --log --no-log",
+    "run": "--pack --strict --skip-tracing --tune --dry-run --arch --gpus --log --no-log",
     "wheel": "--install --build --index --python --arch --timeout",
 }
 
@@ -90,7 +91,7 @@ def test_commands_and_flags():
 
 
 def test_variables():
-    names = "ARCHS CACHE_DIR CLANG CODEGEN ENABLE HIP_LIBRARY PACKS STRICT"
+    names = "ARCHS CACHE_DIR CLANG CODEGEN ENABLE HIP_LIBRARY PACKS SKIP_TRACING STRICT"
     assert list(settings.VARIABLES) == [f"TORCHEXT_{name}" for name in names.split()]
 
 

@@ -23,7 +23,6 @@ from torchext.patching import Patches
 from torchext.serving import hook
 from torchext.serving.server import KernelServer
 
-
 # It calls ATen, and does not probe the CPU, so it needs no C++ compiler.
 LITE = {**torch._inductor.list_mode_options("lite"), "cpp.vec_isa_ok": True}
 
@@ -38,8 +37,9 @@ def serving(store, role, strict=False, traces=True):
 
     Without `traces`, a frame that misses raises `StrictMiss` before Dynamo sees it.
     """
-    before, log = stats(), GraphLog()
-    seen = SimpleNamespace(backend=backends.Backend(role, log=log), traced=log.traced)
+    before, traced = stats(), []
+    log = GraphLog(traced=traced.append)
+    seen = SimpleNamespace(backend=backends.Backend(role, log=log), traced=traced)
     torch.compiler.reset()
     with Patches() as patches:
         for module in (backends, frames):

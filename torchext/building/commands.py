@@ -26,7 +26,7 @@ def look_up(pack: str) -> None:
 def serve_from(pack: str) -> Hook:
     """As the gate does: a miss is counted, and it goes on to find the next."""
     count_compilers()
-    serving = enable([pack], strict=False)
+    serving = enable([pack], strict=False, skip_tracing=False)
     if hook.active() is None:
         enable([pack], strict=True)  # raises the reason
     return serving

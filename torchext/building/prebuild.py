@@ -79,7 +79,13 @@ def _open_store(source: Source, output: Output) -> Store:
     if isinstance(source, Cache) and output is None:
         return Store.open(cache_dir=source.path)  # the cache itself gets the new slices
     store = Store.open()
-    return Store(store.cache, [source, *store.tiers[:-1]]) if isinstance(source, Pack | Cache) else store
+    if isinstance(source, Pack | Cache):
+        return Store(store.cache, [source, *store.tiers[:-1]])
+    path = os.path.expanduser(output or "")
+    earlier = Pack(path) if os.path.isfile(path) and os.path.getsize(path) else None
+    if earlier and any(kind.startswith("tuning/") for kind in earlier.kinds()):
+        return Store(store.cache, [earlier, *store.tiers[:-1]])
+    return store
 
 
 def _submit_kernels(

@@ -93,6 +93,9 @@ class BuildReport:
     seconds: float
     runs: tuple[RunReport, ...] = ()  # for a model or a command, one a profile
     log: Path | None = None  # a command's output
+    frames: int = 0
+    traced: tuple[str, ...] = ()  # each frame that is not stored, and why
+    untimed: tuple[str, ...] = ()  # the decisions that only a GPU can take
 
     @property
     def built(self) -> int:

@@ -76,6 +76,8 @@ class BuildSession:
         self.jobs = jobs or usable_cores()
         self.runs: list[RunReport] = []
         self.log: Path | None = None
+        self.traced: set[str] = set()
+        self.untimed: set[str] = set()
         self._shard = shard
         self._pool = RayPool(ray, jobs) if ray else LocalPool(self.jobs)
         self._threads = ThreadPoolExecutor(self._pool.count, thread_name_prefix="torchext-build")
@@ -198,6 +200,9 @@ class BuildSession:
             seconds=time.monotonic() - self._started,
             runs=tuple(self.runs),
             log=self.log,
+            frames=sum(kind.startswith("frames/") for kind, _ in self._included),
+            traced=tuple(sorted(self.traced)),
+            untimed=tuple(sorted(self.untimed)),
         )
 
     def _contributions(self, source: Contribution) -> Iterator[Contribution]:

@@ -16,7 +16,7 @@ from torchext.patching import Patches
 from torchext.runners.servers import variables_for
 from torchext.store import Store
 from torchext.targets import Profile
-from torchext.virtual import Worker, run_on_gpus
+from torchext.virtual import Worker, messages, run_on_gpus
 from torchext.virtual.cluster import run_command
 from torchext.virtual.command import Command
 
@@ -74,6 +74,13 @@ class _Collector:
 
     def hear(self, profile: Profile, message: object) -> None:
         kernels = self._kernels[profile]
+        match message:
+            case messages.Traced(text):
+                self._session.traced.add(text)
+            case messages.Untimed(what):
+                self._session.untimed.add(what)
+            case messages.Decision(kind, key):
+                self._session.include(kind, key)
         if isinstance(message, KernelConfigs):
             kernels[(message.required, *(recipe.key for recipe in message.recipes))] = (
                 message  # once for all ranks
@@ -108,10 +115,10 @@ def _record(workload: Workload, role: Role, store: Store, codegen: Codegen, any_
     from torchext.inductor import other_backends
     from torchext.inductor.backend import Backend
     from torchext.inductor.log import GraphLog
-    from torchext.virtual import recording
+    from torchext.virtual import compiles, recording
 
     worker = Worker.current
-    log = GraphLog(lambda: worker.timings, any_size=any_size)
+    log = GraphLog(lambda: worker.timings, any_size=any_size, traced=compiles.tell_of_frame)
     with Patches() as patches:
         recording.record(patches, store, codegen)
         workload(other_backends.patch(patches, Backend(role, log=log)))

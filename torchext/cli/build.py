@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -24,6 +25,7 @@ from torchext.store.writing import output_path
 from torchext.workloads import SourceOptions, parse_source
 
 _NOTES_SHOWN = 20
+_LISTED = 3
 _LONGEST_NAME = 60
 
 
@@ -110,6 +112,12 @@ def describe_run(run: RunReport) -> str:
     )
 
 
+def _listed(title: str, items: Sequence[str], *after: str) -> list[str]:
+    more = [f"and {len(items) - _LISTED} more, which --json lists"] if items[_LISTED:] else []
+    shown = [*items[:_LISTED], *more, *after] if items else []
+    return [f"{'' if number else title:16} {item}" for number, item in enumerate(shown)]
+
+
 def lines(report: BuildReport) -> list[str]:
     rows = []
     for name, group in groupby(report.kernels, key=lambda kernel: kernel.name):
@@ -131,6 +139,9 @@ def lines(report: BuildReport) -> list[str]:
         f"code generator:  {generators or report.codegen}",
         f"slices:          {report.built} built and {report.cached} found, in {report.seconds:.1f} s",
         *([f"graphs:          {report.graphs}"] if report.graphs else []),
+        *([f"frames:          {report.frames}, for --skip-tracing"] if report.frames else []),
+        *_listed("still traced:", report.traced),
+        *_listed("not timed:", report.untimed, "`torchext run --tune` times these once for all nodes"),
         *(f"{run.profile + ':':16} {describe_run(run)}" for run in report.runs),
         *([f"log:             {report.log}"] if report.log else []),
         f"cache:           {report.cache}",

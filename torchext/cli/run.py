@@ -26,6 +26,12 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
         "--pack", action="append", default=[], help="a pack to serve, by path or URL; may be repeated"
     )
     parser.add_argument("--strict", action="store_true", help="make a miss an error")
+    parser.add_argument(
+        "--skip-tracing", action="store_true", help="use stored frames in place of Dynamo's traces"
+    )
+    parser.add_argument(
+        "--tune", action="store_true", help="time what a build could not, and add it to the pack"
+    )
     parser.add_argument("--dry-run", action="store_true", help="print the plan and run nothing")
     parser.add_argument("--arch", metavar="GPU", help="plan for a node of this GPU")
     parser.add_argument("--gpus", type=int, metavar="N", help="how many that node has (default: 8)")
@@ -51,6 +57,8 @@ def run(args: argparse.Namespace) -> Result:
         args.rest[split + 1 :],
         packs=args.pack,
         strict=args.strict,
+        skip_tracing=args.skip_tracing,
+        tune=args.tune,
         system=runners.detect(args.arch, args.gpus),
         **{option: getattr(args, option) for option in declared_options(runner)},
     )
@@ -58,11 +66,14 @@ def run(args: argparse.Namespace) -> Result:
         return Result({"runner": name, "plan": plan.to_json()}, str(plan).splitlines())
     outcome = runners.run(plan, log=args.log, stdout=2 if args.json else 1)
     _report(outcome)
+    if plan.tuning:
+        say(f"torchext: {outcome.tuned} new result(s) of tuning are in {plan.tuning.pack}")
     document = {
         "runner": name,
         "plan": plan.to_json(),
         "exit_code": outcome.exit_code,
         "stats": outcome.stats.to_json(),
+        "tuned": outcome.tuned,
         "log": outcome.log and str(outcome.log),
         "checkpoints": outcome.checkpoints and str(outcome.checkpoints),
     }

@@ -116,6 +116,9 @@ def _remarks(start: "Start", by_command: bool) -> Iterator[str]:
         yield f"{name}: and {len(misses) - _MISSES_SHOWN} more misses"
     if misses:  # the first is the cause of most others
         yield f"{name}: hint: {cure(start.stats.details[0], name, by_command)}"
+    if frames := start.stats.frame_hits + sum(start.stats.frame_misses.values()):
+        yield f"{name}: with --skip-tracing, {start.stats.frame_hits} of {frames} frames need no trace"
+    yield from (f"{name}: traced {miss}" for miss in start.stats.frame_details[:_MISSES_SHOWN])
     yield from (f"{start.profile.name}: not checked: {note}" for note in start.notes)
 
 

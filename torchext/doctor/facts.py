@@ -90,6 +90,7 @@ def find_settings() -> list[Setting]:
         settings.ENABLE: switch(settings.ENABLE),
         settings.HIP_LIBRARY: path(settings.HIP_LIBRARY),
         settings.PACKS: lambda: ",".join(map(redact_url, settings.packs())) or "none",
+        settings.SKIP_TRACING: switch(settings.SKIP_TRACING),
         settings.STRICT: switch(settings.STRICT),
     }
     found = []

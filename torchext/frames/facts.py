@@ -1,12 +1,13 @@
 """What a trace depends on beyond Dynamo's guards, as expressions and the texts of their values.
 
-Dynamo takes much for fixed while a process lives: hooks, methods, what is absent, torch's answers. Between two
-processes nothing is. Facts are checked once, at the look-up, so a later call costs what it does under stock.
+Dynamo takes much for fixed while a process lives: hooks, methods, what is absent, torch's answers. Between
+two processes nothing is. Facts are checked once, at the look-up, and cost a later call nothing.
 """
 
 import builtins
 import functools
 import inspect
+import re
 import types
 from collections.abc import Collection, Mapping, Sequence
 from importlib import import_module
@@ -31,6 +32,15 @@ _VALUES = (
     torch.device,
 )
 _ABSENT = object()
+KEYS = (str, bytes, int)  # a key of these types matters only if the trace can have looked for it
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_IN_WORDS = {
+    r"^inputs\(.*": "the memory of the graph's inputs",
+    r"^source\('(.*)'\)": r"the source of \1",
+    r"^operator\('(.*?)'.*": r"the operator \1",
+    r"^vars\(module\('(.*)'\)\)": r"\1",
+    r"^(?:getattr\(module|by_name)\('(.*?)'\)?, '(.*?)'\)": r"\1.\2",
+}
 
 
 def by_name(module: str, qualname: str) -> Any:
@@ -41,10 +51,10 @@ def by_name(module: str, qualname: str) -> Any:
     return found
 
 
-@functools.cache
 def _source(module: str) -> str:
     version = vars(import_module(module.partition(".")[0])).get("__version__")
-    return f"{version if isinstance(version, str) else 'a file'}#{file_digest(inspect.getfile(import_module(module))).hex()}"
+    contents = file_digest(inspect.getfile(import_module(module))).hex()
+    return f"{version if isinstance(version, str) else 'a file'}#{contents}"
 
 
 def _operator(name: str, transforms: Sequence[str]) -> str:
@@ -129,11 +139,12 @@ class Facts:
             else f"{self._prints.outline(value)}#{self.read(value)}"
         )
 
-    def hooks(self, value: Any) -> str:
-        return f"{len(value)} hook(s)"
+    def size(self, value: Any) -> str:
+        return f"of length {len(value)}"
 
     def shadows(self, names: Mapping[str, Any]) -> str:
-        return f"hiding the builtins {sorted(self._asked & names.keys() & vars(builtins).keys())}"
+        hidden = self._asked & names.keys() & vars(builtins).keys()
+        return f"hiding the builtins {sorted(name for name in hidden if name[0] != '_')}"
 
     def read(self, value: Any) -> str:
         """What an object is, which of the asked names it has, and which earlier one it also is."""
@@ -150,9 +161,15 @@ class Facts:
         name, _, contents = what.partition("#")
         if own := self._attributes(value):
             name += f" with {own}"
+        # Dynamo looks at these directly, and calls `forward` itself if there are none.
+        if isinstance(value, torch.nn.Module) and (
+            hooks := {n: len(d) for n in _HOOKS if (d := vars(value).get(n))}
+        ):
+            name += f" with {hooks}"
         if isinstance(value, dict | set | frozenset | types.MappingProxyType):
             keys = dict.keys(value) if isinstance(value, dict) else value
-            name += f" holding {sorted(prints.outline(key) for key in keys if type(key) not in (str, bytes, int) or key in self._asked)}"
+            asked = (key for key in keys if type(key) not in KEYS or key in self._asked)
+            name += f" holding {{{', '.join(sorted(map(prints.outline, asked)))}}}"
         number = len(self.values) - 1
         if not isinstance(value, _VALUES) and (first := self._firsts.setdefault(id(value), number)) != number:
             name += f", one object with what was read as number {first}"
@@ -170,6 +187,8 @@ class Facts:
 
 def place_of(facts: Sequence[Fact], number: int) -> str:
     parent, expression, *_ = facts[number]
-    if expression.startswith("inputs("):
-        return "the memory of the graph's inputs"
-    return expression if parent < 0 else expression.replace("(_)", place_of(facts, parent))
+    if parent >= 0:
+        return expression.replace("(_)", place_of(facts, parent))
+    for pattern, words in _IN_WORDS.items():
+        expression = re.sub(pattern, words, expression)
+    return expression

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from torchext.frames.prints import Prints, Stale
+from torchext.frames.facts import KEYS
+from torchext.frames.prints import PLAIN, Prints, Stale
 from torchext.graphs.entry import Unstorable
 from torchext.needs import private
 from torchext.patching import Patches
@@ -96,6 +97,7 @@ _PRINTS: dict[str, Callable[[Prints, Any], Any]] = {
 class Tape:
     def __init__(self) -> None:
         self._calls: list[tuple[str, tuple[Any, ...], dict[str, Any], Any]] = []
+        self.keys: set[Any] = set()  # of the dicts that guards go through
 
     def attach(self, patches: Patches) -> None:
         """While Dynamo builds a frame's guards."""
@@ -153,6 +155,8 @@ class Tape:
                     values.append(
                         value := module if kind == "globals_dict" else _ACCESSORS[kind](values[at], **keys)
                     )
+                    if type(key := value if kind == "get_key" else keys.get("key")) in KEYS:
+                        self.keys.add(key)
                     is_ordered = isinstance(result, torch._C._dynamo.guards.DictGuardManager)
                     steps.append(("manager", at, kind, keys, names[-1], is_ordered and _size(value, prints)))
             elif (at := numbers.get(id(args[0]), -1)) < 0:
@@ -215,7 +219,8 @@ class Guards:
             elif kind in _PRINTS:
                 self._bind(kind, at, *args)
             elif kind in _PORTABLE:
-                getattr(self._managers[at], f"add_{kind}_guard")(*args, [f"{self._names[at]}: {kind}"], None)
+                text = f"{self._names[at]}: {kind} {[each for each in args if type(each) in PLAIN]}"
+                getattr(self._managers[at], f"add_{kind}_guard")(*args, [text], None)
             else:
                 getattr(self, f"_{kind}")(at, *args)
         if not wrapper.root.check(local):

@@ -1,4 +1,4 @@
-"""A frame's pickle. It refers to the live frame's own code and GPU, and has no names from Dynamo's counters."""
+"""A frame's pickle. It refers to the live frame's code and GPU, and has no names from Dynamo's counters."""
 
 import enum
 import io

@@ -4,11 +4,12 @@ import re
 import sys
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from torchext.frames.facts import Facts, by_name, place_of
+from torchext.frames.facts import KEYS, Facts, by_name, place_of
 from torchext.frames.prints import PLAIN, Prints, is_fixed, name_of, nested
 from torchext.graphs.entry import Unstorable
 from torchext.needs import private
@@ -35,6 +36,7 @@ class Reads:
         self._classes: dict[type, None] = {}
         self._devices: list[Any] = []
         self._found_devices: list[Any] = []  # those that came from a tensor or a variable
+        self._is_listing_keys = False
         self.asked: set[Any] = set()
         self.addresses: set[int] = set()
         self.refusal: str | None = None
@@ -42,32 +44,35 @@ class Reads:
 
     def attach(self, patches: Patches) -> None:
         variables = private("_dynamo.variables")
-        watchers: list[tuple[Any, str, Callable[..., None]]] = [
-            (variables.builder.VariableBuilder, "__call__", self._read),
-            (variables.ConstantVariable, "__init__", self._constant),
-            (variables.UserDefinedClassVariable, "__init__", lambda _, value, *__, **___: self._class(value)),
-            (
-                variables.UserDefinedObjectVariable,
-                "__init__",
-                lambda _, value, *__, **___: self._class(type(value)),
+        watchers = {
+            "ConstantVariable.__init__": self._constant,
+            "ConstantVariable.tp_getattro_impl": self._constant_attribute,
+            "PythonModuleVariable.tp_getattro_impl": self._module_attribute,
+            "TensorVariable.method_attr_device": lambda of, _: self._found_devices.append(of.device),
+            "UserDefinedClassVariable.__init__": lambda _, value, *__, **___: self._class(value),
+            "UserDefinedObjectVariable.__init__": lambda _, value, *__, **___: self._class(type(value)),
+            "functions.invoke_and_store_as_constant": lambda _, function, __, *args: self._ask(
+                function, *args
             ),
-            (variables.PythonModuleVariable, "tp_getattro_impl", self._module_attribute),
-            (variables.ConstantVariable, "tp_getattro_impl", self._constant_attribute),
-            (
-                variables.TensorVariable,
-                "method_attr_device",
-                lambda of, _: self._found_devices.append(of.device),
-            ),
-            (
-                variables.functions,
-                "invoke_and_store_as_constant",
-                lambda _, fn, __, *args: self._ask(fn, *args),
-            ),
-        ]
-        for owner, name, watcher in watchers:
-            patches.set(owner, name, self._before(getattr(owner, name), watcher))
+        }
+        for place, watcher in watchers.items():
+            owner, name = place.split(".")
+            patches.wrap(getattr(variables, owner), name, partial(self._before, watcher=watcher))
+        patches.wrap(variables.builder.VariableBuilder, "__call__", self._reading)
         for kind in (variables.TorchInGraphFunctionVariable, variables.SkipFunctionVariable):
             patches.wrap(kind, "call_function", self._folding)
+
+    def _reading(self, original: Any) -> Any:
+        def build(builder: Any, value: Any) -> Any:
+            self.safely(self._read, builder, value)
+            # Dynamo makes a constant of each key, whether or not the program wants it.
+            before, self._is_listing_keys = self._is_listing_keys, isinstance(value, Mapping)
+            try:
+                return original(builder, value)
+            finally:
+                self._is_listing_keys = before
+
+        return build
 
     def _before(self, original: Any, watcher: Callable[..., None]) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -103,10 +108,10 @@ class Reads:
             self._sources[source] = "whole"
         elif type(value) not in PLAIN:  # that is guarded if it is used
             is_hooks = isinstance(value, dict) and source.name.endswith("_hooks")  # their keys are counters
-            self._sources.setdefault(source, "hooks" if is_hooks else "read")
+            self._sources.setdefault(source, "size" if is_hooks else "read")
 
     def _constant(self, _: Any, value: Any, **__: Any) -> None:
-        if type(value) in (str, bytes, int):
+        if type(value) in KEYS and not self._is_listing_keys:
             self.asked.add(value)
         elif type(value) is torch.device and value.index is not None:
             self._devices.append(value)

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import types
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -82,7 +83,8 @@ class Recording:
 
             return update
 
-        patches.set(Recording, "current", self)
+        Recording.current = self
+        patches.on_undo(lambda: setattr(Recording, "current", None))
         patches.wrap(private("_dynamo.guards").CheckFunctionManager, "__init__", guarding)
         patches.wrap(resumes, "lookup", resuming)
         patches.wrap(pgo, "update_automatic_dynamic", sizing)
@@ -135,7 +137,7 @@ class Recording:
         root = guarded.guard_manager.root
         steps = self._tape.steps(root, self._local, self._module, prints)
 
-        reads.asked.update(name for code in output.traced for name in code.co_names)
+        reads.asked.update(self._tape.keys, *(code.co_names for code in output.traced))
         facts = Facts(reads.asked, self._local, self._module, prints)
         numbers = reads.add_to(facts, (source for graph in graphs for source in graph.sources))
         facts.add("G", "shadows")
@@ -188,9 +190,8 @@ class Recording:
             origin, *args = self._resumes.get(id(code), [None])
             if origin is self._code:
                 return "resume", *args
-        raise Unstorable(
-            f"it needs {name.rstrip('0123456789_c').strip('_') or 'an object'}, which Dynamo made for this process"
-        )
+        what = re.sub(r"[\d_]+(c[\d/]+)?", " ", name).strip() or "an object"
+        raise Unstorable(f"it needs what Dynamo made for this process ({what})")
 
 
 def _new_name(name: str, what: tuple[Any, ...]) -> str:

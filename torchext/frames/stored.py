@@ -32,7 +32,9 @@ class StoredFrame:
             if what == "module":
                 module[name] = import_module(*args)
             elif what == "namedtuple":
-                module.setdefault(name, {"_tuple_new": tuple.__new__, "__builtins__": {}, "__name__": args[0]})
+                module.setdefault(
+                    name, {"_tuple_new": tuple.__new__, "__builtins__": {}, "__name__": args[0]}
+                )
             elif what == "builtins":
                 module[name] = private("_dynamo.output_graph").get_builtins_dict(module)
         self._guards = Guards(stored["steps"], stored["state"], local, module, prints).wrapper

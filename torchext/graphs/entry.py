@@ -58,6 +58,9 @@ class Entry:
     guards: str | None  # an expression over the graph's symbolic sizes
     conditions: Mapping[str, str]  # what else the code is written for
     body: bytes
+    untimed: Mapping[str, str] | None = (
+        None  # the decisions left open, by their keys; None if that is not known
+    )
 
     @classmethod
     def record(
@@ -116,12 +119,14 @@ class Entry:
         return result, assumptions
 
     def store_key(self, assumptions: Sequence[Assumption]) -> str:
-        """Entries for one graph lie side by side when they serve different shapes or nodes."""
+        """A graph's entries for different shapes or nodes lie side by side, the best tuned first."""
         outcomes = [assumption.outcome + assumption.dtypes for assumption in assumptions]
-        return self.key.prefix + hash_of([self.key.digest, self.guards, self.conditions, outcomes])[:32]
+        digest = hash_of([self.key.digest, self.guards, self.conditions, outcomes])
+        return f"{self.key.prefix}{len(self.untimed or ()):08x}{digest[:24]}"
 
     def to_bytes(self) -> bytes:
         head = {"format": _FORMAT, "key": self.key.to_json(), "guards": self.guards, "needs": self.conditions}
+        head |= {} if self.untimed is None else {"untimed": self.untimed}
         return json.dumps(head, sort_keys=True).encode() + b"\n" + self.body
 
     @classmethod
@@ -133,7 +138,9 @@ class Entry:
             others = head["needs"].keys() - {"device", _GROUPS, *_HOST}
             if head["format"] != _FORMAT or not all(map(groups.RANK.fullmatch, others)):
                 return None
-            return cls(GraphKey.from_json(head["key"]), head["guards"], head["needs"], body)
+            return cls(
+                GraphKey.from_json(head["key"]), head["guards"], head["needs"], body, head.get("untimed")
+            )
         except (ValueError, TypeError, KeyError, AttributeError):
             return None
 

@@ -46,8 +46,8 @@ class Stages:
 
 
 class AotCache:
-    def __init__(self, stages: Stages, index: int | None, pads: bool) -> None:
-        self._stages, self._index, self._pads = stages, index, pads
+    def __init__(self, stages: Stages, index: int | None) -> None:
+        self._stages, self._index = stages, index
         self._module = private("_functorch._aot_autograd.autograd_cache")
         self._functorch, self._inductor = private("_functorch.config"), private("_inductor.config")
         self._until_looked_up = Patches()  # a compile inside this one must meet torch's own cache
@@ -69,8 +69,6 @@ class AotCache:
             # Nor for torch's digest of Triton, which reads all of libtriton: the key has a quicker one.
             early.set(private("_inductor.codecache").CacheBase, "get_system", staticmethod(dict))
             patches.wrap(self._module.AOTAutogradCache, "save", self._saving)
-            if not self._pads:
-                patches.wrap(private("_inductor.fx_passes.pad_mm"), "_should_pad", _without_timings)
             if torch.compiler.config.force_disable_caches or config.get("force_disable_caches"):
                 self._no_key(Unstorable("force_disable_caches is set"))
             return private("_inductor.compile_fx").compile_fx(
@@ -180,8 +178,3 @@ def load_without_graph(result: Any, config: Mapping[str, Any]) -> Callable[..., 
         run = result.wrap_post_compile([], result.sanitized_aot_config, state)
     allow_retain_graph(result)
     return torch.compiler.disable(lambda *args: run(list(args)))  # type: ignore[no-any-return]
-
-
-def _without_timings(should_pad: Any) -> Any:
-    """Padding a matrix product renames the kernels after it, so a node must decide as the build did."""
-    return lambda *args, **kwargs: torch._inductor.config.force_shape_pad and should_pad(*args, **kwargs)

@@ -22,6 +22,7 @@ from torchext.inductor.role import Role
 from torchext.inductor.stored_graph import StoredGraph
 from torchext.job.misses import UNSTORABLE, Miss
 from torchext.needs import private
+from torchext.patching import Patches
 
 if TYPE_CHECKING:
     from torchext.serving.server import KernelServer
@@ -62,12 +63,13 @@ class Compilation:
 
     def run(self, inductor: Any, name: str | None) -> Any:
         stages = Stages(self._make_key, self._no_key, self._look_up, self._load, self._compile, self._save)
-        self._torch = AotCache(stages, self._place.device, pads=self._whole.as_stock)
+        self._torch = AotCache(stages, self._place.device)
         if self._log.any_size:
             self._log.entries += self._sizes().save(self._store)
         in_frame = Recording.current and Recording.current.add_graph(self._gm, self._inputs, self._place)
         try:
-            with self._whole.watching_ranks(), ddp.keeping_its_flag():
+            with self._whole.watching_ranks(), ddp.keeping_its_flag(), Patches() as patches:
+                self._whole.decisions.pad(patches)
                 compiled = self._torch.run(self._gm, self._inputs, inductor.config, name)
         except _Widened:  # the one exception with which a backend can send Dynamo back
             raise private("_dynamo.exc").TensorifyScalarRestartAnalysis from None
@@ -82,6 +84,8 @@ class Compilation:
             if in_frame:
                 in_frame.entry = self._whole.entry
             return compiled
+        finally:
+            self._whole.name_untimed()
         return inductor(self._gm, self._inputs)
 
     def _sizes(self) -> Sizes:
@@ -153,12 +157,14 @@ class Compilation:
             with suppress(Exception):  # it is counted as a miss below, or raised as the GPU's fault
                 if (graph := stored.look_up(half.holds)) is not None:
                     return stored.load(partial(half.load, graph))
+        stored.decisions.untimed |= self._whole.decisions.untimed
         if not is_backward:
             self._try_other_sizes()
         self.missed = True
         with stored.compiling(half.gm), stored.watching_ranks():
             self._start_compile_processes()
             graph = half.compile()
+        stored.name_untimed()
         if isinstance(stored.found, Miss) and stored.found.reason == UNSTORABLE:
             stored.refuse(stored.found.detail)
         else:

@@ -1,12 +1,14 @@
 """`torchext.enable`: the Triton hook, with Inductor's side of it once Inductor is in use."""
 
-from torchext import needs
+from torchext import needs, settings
 from torchext._imports import when_imported
 from torchext.inductor import aoti, cached_kernels, compile_pool, templates, tuning
+from torchext.inductor.log import GraphLog
+from torchext.inductor.role import Role
 from torchext.patching import Patches
 from torchext.serving import hook
 
-_inductors = Patches()
+_inductors = _dynamos = Patches()
 
 
 class Hook:
@@ -26,18 +28,26 @@ class Hook:
         self.disable()
 
 
-def enable(packs: hook.Packs | None = None, strict: bool | None = None) -> Hook:
+def enable(
+    packs: hook.Packs | None = None, strict: bool | None = None, skip_tracing: bool | None = None
+) -> Hook:
     """Serve every Triton compile for an AMD GPU, in this process and its children, from packs and the cache.
 
     `packs` are paths, URLs or read-only caches, and default to TORCHEXT_PACKS. With `strict`, which defaults
-    to TORCHEXT_STRICT, a miss raises `StrictMiss`. The result has `disable()` and is a context manager.
+    to TORCHEXT_STRICT, a miss raises `StrictMiss`. With `skip_tracing`, or TORCHEXT_SKIP_TRACING,
+    stored frames take the place of Dynamo's traces. The result has `disable()` and is a context manager.
     """
+    skip_tracing = settings.flag(settings.SKIP_TRACING) if skip_tracing is None else skip_tracing
     with Patches() as patches:
         patches.on_undo((afterwards := Patches()).undo)
 
         def join_inductor() -> None:
             _patch_inductor()
             afterwards.on_undo(_patch_inductor)  # an enclosing enable() takes over, with its own strictness
+
+        def join_dynamo() -> None:
+            _patch_dynamo()
+            afterwards.on_undo(_patch_dynamo)
 
         def join_torch() -> None:
             from torchext.inductor import stock
@@ -47,8 +57,22 @@ def enable(packs: hook.Packs | None = None, strict: bool | None = None) -> Hook:
         hook.serve_packs(patches, packs, strict)
         if hook.active():
             patches.on_undo(when_imported("torch", join_torch))
+            patches.set_variable(settings.SKIP_TRACING, "1" if skip_tracing else None)
+            patches.on_undo(when_imported("torch._dynamo", join_dynamo))
         patches.on_undo(when_imported("torch._inductor.async_compile", join_inductor))
         return Hook(patches.keep())
+
+
+def _patch_dynamo() -> None:
+    global _dynamos
+    _dynamos.undo()
+    server = hook.active()
+    if server and (settings.flag(settings.SKIP_TRACING) or server.tunes) and needs.FRAMES.is_available():
+        from torchext.inductor import frames
+
+        with Patches() as patches:
+            frames.patch(patches, Role.NODE, GraphLog())
+            _dynamos = patches.keep()
 
 
 def _patch_inductor() -> None:

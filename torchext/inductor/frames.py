@@ -93,7 +93,7 @@ class _Frame:
         self._call, self._config, self._more = call, config, more
         self._code, self._scopes = call["code"], (call["locals"], call["globals"])
         self._store, self._policy, self._log = server.store, role.value, log
-        self._is_used = role is Role.NODE
+        self._is_used, self._looks_up = role is Role.NODE, role.value.looks_up_frames and not server.tunes
         self._place = Place(profiles_of_devices([]), current_device(), form="frames")
         self._name = (
             f"{self._code.co_name} ({os.path.basename(self._code.co_filename)}:{self._code.co_firstlineno})"
@@ -108,7 +108,7 @@ class _Frame:
             self._refuse(why := f"its key would have to describe {error}")
             return self._trace(trace, self._miss(misses.UNSTORABLE, why))
         miss = None
-        if self._policy.looks_up_frames:
+        if self._looks_up:
             with _without_collections():
                 found = search(self._store, key, [key], self._place, self._open)
             if isinstance(found, Hit):
@@ -135,7 +135,7 @@ class _Frame:
             miss = None
             raise
         finally:
-            if miss and self._policy.looks_up_frames:
+            if miss and self._looks_up:
                 replace(miss, kind="frame", name=self._name).count()
 
     def _miss(self, reason: str, detail: str) -> Miss:
@@ -202,8 +202,7 @@ class _Frame:
             self._log.entries.append((kind, name))
 
     def _refuse(self, why: str) -> None:
-        with self._log.watching():
-            self._log.traced.append(f"{self._name}: {why}")
+        self._log.traced(f"{self._name}: {why}")
 
 
 def current_device() -> int:

@@ -12,4 +12,4 @@ class GraphLog:
     any_size: bool = False  # whether dynamic graphs are to serve a node's first input too
     entries: list[tuple[str, str]] = field(default_factory=list)  # kind and key of each one used or written
     refusals: list[str] = field(default_factory=list)  # for each graph that is not stored, why
-    traced: list[str] = field(default_factory=list)  # the same for frames, which a node can do without
+    traced: Callable[[str], object] = lambda _: None  # hears why a frame is not stored

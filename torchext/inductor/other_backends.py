@@ -3,17 +3,18 @@
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from torchext import needs
 from torchext._imports import when_imported
 from torchext.graphs.inspection import graph_name
-from torchext.inductor import stock
+from torchext.inductor import frames, stock
 from torchext.inductor.backend import Backend
 from torchext.inductor.role import Role
 from torchext.job.misses import LEFT_TO_INDUCTOR, Miss
 from torchext.needs import private
-from torchext.patching import Patches
+from torchext.patching import MissingHookPoint, Patches
 
 _thread = threading.local()
 
@@ -51,6 +52,13 @@ def patch(patches: Patches, backend: Backend) -> Callable[..., Any]:
     def join_inductor() -> None:
         patches.wrap(private("_inductor.compile_fx"), "compile_fx", lambda own: nested(own, is_stock=True))
 
+    def join_dynamo() -> None:
+        if backend.role is not Role.FORECAST:
+            with suppress(MissingHookPoint):  # a node that is asked to use frames says so
+                needs.FRAMES.check()
+                frames.patch(patches, backend.role, backend.log)
+
     stock.patch(patches)
+    patches.on_undo(when_imported("torch._dynamo", join_dynamo))
     patches.on_undo(when_imported("torch._inductor.compile_fx", join_inductor))
     return nested(backend, is_stock=False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -15,10 +16,12 @@ from torchext.graphs.layouts import LayoutCalls
 from torchext.graphs.misses import graph_miss, is_fault_of_gpu
 from torchext.graphs.released_keys import first_edition, released_key
 from torchext.graphs.structure import users_text
+from torchext.inductor.decisions import Decisions
 from torchext.inductor.log import GraphLog
 from torchext.inductor.outcome import Outcome
 from torchext.inductor.role import Role
-from torchext.job.misses import DAMAGED, UNSTORABLE, Miss
+from torchext.job.misses import DAMAGED, UNSTORABLE, UNTUNED, Miss
+from torchext.patching import Patches
 
 if TYPE_CHECKING:
     from torchext.serving.server import KernelServer
@@ -40,6 +43,9 @@ class StoredGraph(Outcome):
         self._released: Callable[[], GraphKey | None] = lambda: None
         self._quoted: list[str] = []
         self.layouts = LayoutCalls()
+        # Under strict, what is compiled must have the kernels that were built.
+        times = role is Role.NODE and (self.as_stock or not server.strict)
+        self.decisions = Decisions(server, place, times)
         # What the look-up came to. A fault of the GPU is kept, since torch would take it for a miss.
         self.found: Hit | Miss | Exception = graph_miss(
             UNSTORABLE, "torch did not get as far as looking it up"
@@ -63,7 +69,19 @@ class StoredGraph(Outcome):
         except Exception as error:
             self.found = error if is_fault_of_gpu(error) else self.found
             raise
+        if isinstance(self.found, Hit) and self.found.entry and self._can_do_better(self.found.entry):
+            self.found = graph_miss(UNTUNED, "it was built with decisions left open")
         return self.found.result if isinstance(self.found, Hit) else None
+
+    def _can_do_better(self, entry: Entry) -> bool:
+        if self._server.tunes:  # a lowered graph has been padded by now, and earlier entries do not say
+            return entry.untimed != {}
+        known = (self._server.store.get(self.decisions.kind, key) for key in entry.untimed or ())
+        return self._policy.elsewhere and any(known)
+
+    def name_untimed(self) -> None:
+        for what in (self.decisions.untimed | ((self.entry and self.entry.untimed) or {})).values():
+            self._server.leave_untimed(what)
 
     def load(self, load: Callable[[], Any]) -> Any:
         hit = self.found
@@ -91,7 +109,12 @@ class StoredGraph(Outcome):
             self.count_miss(self.found)
         self._quoted += users_text(gm)
         any_threads = torch._inductor.config.patch({"cpp.dynamic_threads": True})
-        with self.layouts.record_layouts(), any_threads if self._is_for_any_threads() else nullcontext():
+        with (
+            self.layouts.record_layouts(),
+            any_threads if self._is_for_any_threads() else nullcontext(),
+            Patches() as patches,
+        ):
+            self.decisions.choose(patches)
             yield
 
     def save(self, result: Any) -> None:
@@ -101,6 +124,7 @@ class StoredGraph(Outcome):
             entry = Entry.record(
                 self._key, result, assumptions, self._place, self._quoted, self._ranks, any_threads
             )
+            entry = replace(entry, untimed=self.decisions.untimed)
             return entry.store_key(assumptions), entry
 
         self.keep(record)

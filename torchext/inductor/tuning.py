@@ -21,6 +21,16 @@ _DEVICE = re.compile(r"DeviceProperties\(type='hip', index=(\d+|None),[^)]*\bcc=
 _REGISTERS = re.compile(r"(DeviceProperties\([^)]*\bregs_per_multiprocessor=)\d+")
 
 
+def on_any_device(source: str) -> str:
+    """A kernel's source, as it is for each device of its profile under each ROCm."""
+    return _REGISTERS.sub(r"\g<1>65536", _without_index(source))
+
+
+def _without_index(source: str) -> str:
+    device = _DEVICE.search(source)
+    return without_index(source, int(device[1])) if device and device[1] != "None" else source
+
+
 @dataclass(frozen=True)
 class Winner:
     """One kernel's place in the store, with the two methods of Inductor's local cache.
@@ -36,23 +46,18 @@ class Winner:
         """None unless the kernel is for an AMD GPU. Its source names the profile and the Triton build."""
         if not (device := _DEVICE.search(source)):
             return None
-        neutral = source if device[1] == "None" else without_index(source, int(device[1]))
-        texts = dict.fromkeys([_REGISTERS.sub(r"\g<1>65536", neutral), neutral])
+        texts = dict.fromkeys([on_any_device(source), _without_index(source)])
         parts = (json.dumps([text, candidates, tag, local_software().torch]) for text in texts)
         return cls(f"tuning/{device[2]}", tuple(hashlib.sha256(each.encode()).hexdigest() for each in parts))
 
     def get(self, _file: str) -> dict[str, Any] | None:
         server = hook.active()
-        stored = (server.store.get(self.kind, key) for key in self.keys) if server else ()
-        try:
-            config = json.loads(next(filter(None, stored), b"null"))
-        except ValueError:
-            return None
-        return config if isinstance(config, dict) else None
+        stored = (server.decision(self.kind, key) for key in self.keys) if server else ()
+        return next((config for config in stored if isinstance(config, dict)), None)
 
     def put(self, _file: str, config: dict[str, Any]) -> None:
         if server := hook.active():
-            server.store.cache.put(self.kind, self.keys[0], json.dumps(config, sort_keys=True).encode())
+            server.decide(self.kind, self.keys[0], config)
 
 
 def patch(patches: Patches) -> None:

@@ -28,6 +28,7 @@ OTHER_DEVICE = "other device"
 OTHER_RANK = "other rank"
 OTHER_CPU = "other CPU"
 UNSTORABLE = "cannot be stored"
+UNTUNED = "not tuned"  # only under `run --tune`
 LEFT_TO_INDUCTOR = "left to Inductor"  # only `verify` counts this one and the next
 COMPILED_ON_THE_NODE = "compiled on the node"
 

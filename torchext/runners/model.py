@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 from torchext import settings
 from torchext.redaction import redact_command, redact_variable
 from torchext.runners.system import System, describe
+from torchext.runners.tuning import Tuning
 from torchext.store.address import PackAddress
 
 Found = TypeVar("Found")
@@ -71,6 +72,7 @@ class Plan:
     checkpoints: Path | None = None
     remote: bool = False  # the work runs on other machines, so this one needs no GPU
     signal_group: bool = False  # the command is a script that passes no signal on
+    tuning: Tuning | None = None
 
     @property
     def environ(self) -> dict[str, str]:

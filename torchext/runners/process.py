@@ -23,6 +23,7 @@ class Outcome:
     stats: Stats
     log: Path | None
     checkpoints: Path | None
+    tuned: int | None = None  # results that the pack has gained
 
 
 def run(plan: Plan, *, log: str | os.PathLike[str] | bool = True, stdout: int = 1) -> Outcome:
@@ -48,6 +49,8 @@ def run(plan: Plan, *, log: str | os.PathLike[str] | bool = True, stdout: int = 
             writer.write(_encode(f"{plan}\n\n"))
         journal_directory(directory).mkdir()
         environ = {**plan.system.environ, **plan.environ, journal.VARIABLE: str(journal_directory(directory))}
+        if plan.tuning:
+            plan.tuning.begin()
         print(end="", flush=True)
         try:
             exit_code = run_in_foreground(
@@ -62,7 +65,13 @@ def run(plan: Plan, *, log: str | os.PathLike[str] | bool = True, stdout: int = 
         stats = Stats.of(journal.events(journal_directory(directory)))
         if writer:
             writer.write(_encode(f"torchext: {stats.summary()}\n"))
-        return Outcome(exit_code, stats, Path(file.name) if file else None, plan.checkpoints)
+        return Outcome(
+            exit_code,
+            stats,
+            Path(file.name) if file else None,
+            plan.checkpoints,
+            plan.tuning.finish() if plan.tuning else None,
+        )
 
 
 def journal_directory(run_directory: Path) -> Path:

@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
@@ -10,6 +11,7 @@ from torchext import settings
 from torchext.errors import UnsupportedError, UsageError, did_you_mean
 from torchext.runners.model import Plan, Request, Runner
 from torchext.runners.system import System, describe, detect
+from torchext.runners.tuning import Tuning
 
 _GROUP = "torchext.runners"
 _BUILT_IN = {
@@ -54,6 +56,8 @@ def plan(
     *,
     packs: Packs = (),
     strict: bool = False,
+    skip_tracing: bool = False,
+    tune: bool = False,
     system: System | None = None,
     **options: Any,
 ) -> Plan:
@@ -63,7 +67,25 @@ def plan(
     chosen = load_runner(runner)
     system = system or detect()
     request = Request(tuple(map(str, args)), choose_packs(packs, system), strict, _complete(chosen, options))
+    asked = {settings.SKIP_TRACING: "1"} if skip_tracing else {}
+    is_strict = tune and (strict or settings.parse_flag(settings.STRICT, system.setting(settings.STRICT)))
+    if tuning := Tuning.of(request.local_packs, is_strict) if tune else None:
+        asked |= tuning.variables
+    system = replace(system, environ={**system.environ, **asked})  # a runner passes them on as the user's own
     made = chosen.plan(request, system, chosen.detect(request, system))
+    for name, value in asked.items():
+        made.set(
+            name,
+            value,
+            "stored frames take the place of traces" if name == settings.SKIP_TRACING else "for --tune",
+        )
+    if tuning:
+        if made.remote or settings.PACKS not in made.variables:
+            raise UsageError(
+                "this run cannot be tuned from here", hint="give --tune to a run on one AMD node"
+            )
+        made.tuning = tuning
+        made.notes.append(f"the results of tuning go into {tuning.pack}")
     if system.assumed and not made.remote:
         made.lack(f"{describe(system.named)}: it has {describe(system.found)}", "run this on such a node")
     for pack in request.local_packs if settings.PACKS in made.variables else ():

@@ -73,13 +73,15 @@ def _install(patches: Patches) -> None:
     global _installed, _no_helper
     if _installed is None:
         with probing(), Patches() as ours:
-            from torchext.serving import server, triton_patches  # noqa: F401
+            from torchext.serving import server, triton_patches, winners  # noqa: F401
 
             triton_patches.redirect_compile(ours, active)
             _no_helper = _attempt(triton_patches.serve_driver_helper, ours)
             # A strict node records nothing, so it can do without this one.
             if error := _attempt(triton_patches.record_every_config, ours):
                 warn_once(f"{needs.EVERY_CONFIG.without}: {error.message}")
+            if error := _attempt(winners.patch, ours):
+                warn_once(f"{needs.TRITON_WINNERS.without}: {error.message}")
             _installed = ours.keep()
     patches.on_undo(_uninstall_if_unused)
 

@@ -1,6 +1,7 @@
 """Answers one `triton.compile` for an AMD target: from the store, or by building this GPU's slice."""
 
 import functools
+import json
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 from triton import knobs
 
+from torchext import settings
 from torchext.bundle import Bundle
 from torchext.compiler.codegen import Codegen, choose_codegen
 from torchext.compiler.ensuring import ensure
@@ -45,6 +47,19 @@ class KernelServer:
         self.strict = strict
         self.fleet = tuple(fleet)
         self._codegen = codegen
+        self.tunes = not self.is_recorder and settings.flag(settings.TUNE)  # it takes no untimed graph
+
+    def decision(self, kind: str, key: str) -> Any:
+        """What a GPU of this profile found by timing, or None."""
+        with suppress(ValueError):
+            return json.loads(self.store.get(kind, key) or b"null")
+        return None
+
+    def decide(self, kind: str, key: str, result: object) -> None:
+        self.store.cache.put(kind, key, json.dumps(result, sort_keys=True).encode())
+
+    def leave_untimed(self, what: str) -> None:
+        """For a build's report."""
 
     @property
     def last_was_stored(self) -> bool:

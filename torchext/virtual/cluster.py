@@ -96,7 +96,9 @@ class Cluster:
             case messages.Graphs(entries, refusals):
                 self.entries |= dict.fromkeys(entries)
                 self.refusals |= dict.fromkeys(refusals)
-                self._compiled(run, process, [*entries, *refusals])
+                self._compiled(
+                    run, process, [*(each for each in entries if each[0].startswith("graphs/")), *refusals]
+                )
             case KernelConfigs():
                 self._compiled(run, process, [recipe.key for recipe in message.recipes])
             case messages.Kernel(key):

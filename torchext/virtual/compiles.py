@@ -26,6 +26,10 @@ def _compiling() -> Iterator[None]:
         send(messages.Compiling(False))
 
 
+def tell_of_frame(why: str) -> None:
+    send(messages.Traced(why))
+
+
 def watch(role: Role, any_size: bool) -> GraphLog:
     @contextmanager
     def watching() -> Iterator[None]:
@@ -36,7 +40,7 @@ def watch(role: Role, any_size: bool) -> GraphLog:
                 send(messages.Graphs(log.entries, log.refusals))
                 log.entries, log.refusals = [], []
 
-    log = GraphLog(lambda: Worker.current.timings, watching, any_size)
+    log = GraphLog(lambda: Worker.current.timings, watching, any_size, traced=tell_of_frame)
 
     def join_dynamo() -> None:
         from torchext.inductor import other_backends

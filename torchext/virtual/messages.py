@@ -55,6 +55,23 @@ class Graphs(NamedTuple):
     refusals: list[str]
 
 
+class Traced(NamedTuple):
+    """A frame that is not stored, and why."""
+
+    text: str
+
+
+class Decision(NamedTuple):
+    """A result of tuning that a build has used."""
+
+    kind: str
+    key: str
+
+
+class Untimed(NamedTuple):
+    what: str
+
+
 class Kernel(NamedTuple):
     """One that was looked up."""
 

@@ -19,6 +19,7 @@ from torchext.compiler.codegen import Codegen
 from torchext.compiler.frontend import recipe_of
 from torchext.compiler.recipe import KernelConfigs, Recipe
 from torchext.compiler.request import KernelRequest
+from torchext.inductor import tuning
 from torchext.job.stats import stats
 from torchext.needs import private
 from torchext.patching import Patches, probing
@@ -27,6 +28,7 @@ from torchext.serving import hook
 from torchext.serving.server import KernelServer
 from torchext.store import Store
 from torchext.store.entry import RECIPES
+from torchext.virtual import messages
 
 _HEURISTICS = "_inductor.runtime.triton_heuristics"
 _MOST_REGISTERS = 512  # that a wave of any target can have
@@ -36,6 +38,8 @@ def record(patches: Patches, store: Store, codegen: Codegen) -> None:
     def join_inductor() -> None:
         needs.VIRTUAL_GPU.check()
         patches.wrap(private(_HEURISTICS).CachingAutotuner, "precompile", recorder.deferring)
+        if needs.WINNERS.is_available():
+            tuning.patch(patches)
 
     recorder = _Recorder(store, codegen=codegen)
     hook.serve(patches, recorder)
@@ -57,6 +61,17 @@ class _Recorder(KernelServer):
             return super().compile(src, target, options)
         finally:
             send(KernelConfigs((recipe,), required=False, built=stats().builds != builds))
+
+    def decision(self, kind: str, key: str) -> Any:
+        if (result := super().decision(kind, key)) is not None:
+            send(messages.Decision(kind, key))
+        return result
+
+    def decide(self, kind: str, key: str, result: object) -> None:
+        """A virtual GPU's times are guesses."""
+
+    def leave_untimed(self, what: str) -> None:
+        send(messages.Untimed(what))
 
     def _record(self, src: Any, target: str, options: Any) -> Recipe:
         """An earlier build, or another profile's worker, may have run the front end already."""
@@ -84,6 +99,8 @@ class _Recorder(KernelServer):
             send(KernelConfigs(recipes, fallback, required))
             if halved := self._recipes(kernel, _with_halved_blocks(kernel)):
                 send(KernelConfigs(halved, required=False))
+            if required and len(recipes) + len(halved) > 1:
+                self.leave_untimed(f"the configs of {recipes[0].name}")
             kernel.launchers = [SimpleNamespace(n_regs=0, n_spills=0)]
 
         return precompile

@@ -166,7 +166,7 @@ def _carry_settings(plan: Plan, job: Job, experiment: Experiment) -> None:
         cache = os.path.join(experiment.tree["workspace"], "torchext-cache")
         plan.set(settings.CACHE_DIR, cache, "a cache inside the container would be lost with it")
     # TORCHEXT_CLANG and TORCHEXT_HIP_LIBRARY name this machine's files, and an image has its own.
-    names = [settings.ARCHS, settings.CODEGEN, settings.STRICT]
+    names = [settings.ARCHS, settings.CODEGEN, settings.SKIP_TRACING, settings.STRICT, settings.TUNE]
     names += [] if launch.is_remote(job) else ["HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"]
     for name in names:
         if name not in plan.variables and (value := system.setting(name)):
