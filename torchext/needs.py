@@ -217,7 +217,10 @@ FRAMES = Feature(
     torch._dynamo: config.error_on_recompile eval_frame.skip_code output_graph.get_builtins_dict
     torch._dynamo: resume_execution.ContinueExecutionCache.lookup source.is_from_skip_guard_source
     torch._dynamo: pgo.update_automatic_dynamic pgo.get_code_state pgo.CodeId.make utils.CleanupHook.create
-    torch._inductor: config.triton.cudagraphs cudagraph_utils.BoxedDeviceIndex utils.BoxedBool
+    torch._dynamo.output_graph: OutputGraph.call_user_compiler(gm, example_inputs)
+    torch._inductor.config: triton.cudagraphs
+    torch._inductor.cudagraph_utils: BoxedDeviceIndex
+    torch._inductor.utils: BoxedBool
     torch: _guards.ChainedSource overrides._get_current_function_mode_stack utils._device.CURRENT_DEVICE
     torch: utils._pytree.SUPPORTED_NODES fx.experimental.symbolic_shapes.ShapeEnv
     """,

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from support.frames import LITE, imported, outcome, serving
+from support.frames import LITE, imported, is_close, outcome, serving
 from torchext import StrictMiss
 from torchext.inductor.role import Role
 from torchext.store import Store
@@ -284,14 +284,6 @@ def run(folder, change="", texts=None, backend=None):
         if backend:
             model.compile(backend=backend, options=LITE)
         return outcome(model, inputs)
-
-
-def is_close(results, others):
-    try:
-        torch.testing.assert_close(results, others, atol=1e-6, rtol=1e-6)
-    except (AssertionError, TypeError):
-        return False
-    return True
 
 
 @pytest.fixture(scope="module")

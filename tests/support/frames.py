@@ -83,3 +83,11 @@ def outcome(function, inputs):
     weights = function.parameters() if isinstance(function, torch.nn.Module) else ()
     found = [*results, *(each.grad for each in weights), *tree_leaves(inputs)]
     return [each for each in found if torch.is_tensor(each) or isinstance(each, int | float)]
+
+
+def is_close(results, others):
+    try:
+        torch.testing.assert_close(results, others, atol=1e-5, rtol=1e-5)
+    except (AssertionError, TypeError):
+        return False
+    return True

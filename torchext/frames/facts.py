@@ -19,6 +19,7 @@ from torchext.frames.prints import PLAIN, Prints, digest, is_fixed
 from torchext.graphs import overlooked
 from torchext.graphs.description import Description
 from torchext.needs import private
+from torchext.patching import unpatched
 from torchext.targets.installed import file_digest
 
 # The number of an earlier fact, whose value is `_`, or -1; an expression; one of `Facts`' methods; its text.
@@ -180,8 +181,11 @@ class Facts:
         if not kind.__dictoffset__:
             return []
         if kind not in self._shadowed:
-            inherited = (name for each in kind.__mro__ if not is_fixed(each) for name in vars(each))
-            self._shadowed[kind] = self._asked.union(inherited)
+            members = (
+                item for each in kind.__mro__ if not is_fixed(each) for item in unpatched(each).items()
+            )
+            names = (name for name, member in members if not isinstance(member, functools.cached_property))
+            self._shadowed[kind] = self._asked.union(names)
         return sorted(self._shadowed[kind].intersection(object.__getattribute__(value, "__dict__")))
 
 

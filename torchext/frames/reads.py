@@ -89,11 +89,12 @@ class Reads:
 
         return call_function
 
-    def safely(self, watcher: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    def safely(self, watcher: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
-            watcher(*args, **kwargs)
+            return watcher(*args, **kwargs)
         except Exception as error:  # Dynamo must trace just as it does unwatched
             self.refusal = str(error) if isinstance(error, Unstorable) else repr(error)
+            return None
 
     def _read(self, builder: Any, value: Any) -> None:
         if (output := builder.tx.output) is not self._attempt:  # Dynamo has started again

@@ -1,40 +1,20 @@
 """One frame while Dynamo traces it, and then as the body of an entry."""
 
 import inspect
-import json
 import re
 import types
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any, ClassVar
-
-import torch
 
 from torchext.frames import pickling
 from torchext.frames.facts import Facts
+from torchext.frames.graphs import CalledGraph
 from torchext.frames.guards import Tape
 from torchext.frames.prints import Prints, digest
 from torchext.frames.reads import Reads
-from torchext.graphs import inspection
-from torchext.graphs.description import custom_overloads, is_foreign
-from torchext.graphs.entry import Entry, Unstorable
-from torchext.graphs.key import Place, transforms
-from torchext.graphs.structure import without_device
+from torchext.graphs.entry import Unstorable
 from torchext.needs import private
 from torchext.patching import Patches
-
-
-@dataclass
-class Graph:
-    """One that the frame calls."""
-
-    name: str
-    sources: Sequence[Any]  # of its tensors
-    operations: Sequence[str]
-    expressions: list[str]  # for the Python that it runs while it is compiled
-    numbers: set[int]
-    place: Place
-    entry: Entry | None = None
 
 
 class Recording:
@@ -45,7 +25,8 @@ class Recording:
     ) -> None:
         self._code, self._local, self._module, self._device = code, local, module, device
         self._tape, self.reads = Tape(), Reads()
-        self._graphs: dict[str, Graph] = {}
+        self._graphs: dict[str, CalledGraph] = {}
+        self.graph: CalledGraph | None = None  # the one that is being compiled
         self._resumes: dict[int, tuple[Any, ...]] = {}
         self._sizes: list[tuple[Any, str, Any]] = []
         self._output: Any = None
@@ -68,6 +49,17 @@ class Recording:
 
             return build
 
+        def compiling(original: Any) -> Any:
+            def call_user_compiler(output: Any, gm: Any, inputs: Any) -> Any:
+                self.graph = graph = self.reads.safely(CalledGraph, gm, inputs, self._device)
+                compiled = original(output, gm, inputs)
+                if graph:
+                    self._graphs[gm.meta["backend_id"]] = graph
+                    self.reads.safely(graph.finish, compiled)
+                return compiled
+
+            return call_user_compiler
+
         def resuming(original: Any) -> Any:
             def lookup(*args: Any) -> Any:
                 self._resumes[id(made := original(*args))] = args
@@ -86,46 +78,10 @@ class Recording:
         Recording.current = self
         patches.on_undo(lambda: setattr(Recording, "current", None))
         patches.wrap(private("_dynamo.guards").CheckFunctionManager, "__init__", guarding)
+        patches.wrap(private("_dynamo.output_graph").OutputGraph, "call_user_compiler", compiling)
         patches.wrap(resumes, "lookup", resuming)
         patches.wrap(pgo, "update_automatic_dynamic", sizing)
         self.reads.attach(patches)
-
-    def add_graph(self, gm: Any, inputs: Sequence[Any], place: Place) -> Graph:
-        """Before a compile changes it. The caller sets its entry."""
-        placeholders = zip(gm.graph.find_nodes(op="placeholder"), inputs, strict=True)
-        sources = [
-            getattr(node, "_dynamo_source", None) for node, each in placeholders if torch.is_tensor(each)
-        ]
-        graph = Graph(gm.meta.get("backend_id"), sources, inspection.operations(gm), [], set(), place)
-        self._graphs[graph.name] = graph
-        self.reads.safely(self._inspect, graph, gm, inputs)
-        return graph
-
-    def _inspect(self, graph: Graph, gm: Any, inputs: Sequence[Any]) -> None:
-        if any(isinstance(each, list | tuple | dict) for each in inputs) or "cudagraph_annotation" in gm.meta:
-            raise Unstorable("Inductor wraps its graph in code that is not stored")
-        if inspection.has_collectives(gm):
-            raise Unstorable("its graph names process groups")
-        if any(
-            torch.is_tensor(node.meta.get("example_value"))
-            for node in inspection.all_nodes(gm)
-            if node.op == "get_attr"
-        ):
-            raise Unstorable("a tensor's values are written into its graph")
-        applied, expressions = transforms(gm, inputs, torch.is_grad_enabled()), set()
-        for node in inspection.all_nodes(gm):
-            values: list[Any] = []
-            torch.fx.node.map_aggregate((node.args, node.kwargs), values.append)
-            graph.numbers.update(each for each in values if type(each) is int)
-            if node.op == "call_method" and is_foreign(getattr(torch.Tensor, node.target, None)):
-                raise Unstorable(f"Tensor.{node.target} has been replaced")
-            expressions |= {f"operator({str(each)!r}, {applied})" for each in custom_overloads(node.target)}
-            if is_foreign(node.target):
-                expressions.add(f"source({node.target.__module__!r})")
-            if without_device(node, node.args, node.kwargs, self._device) != (node.args, node.kwargs):
-                self.reads.is_for_one_device = True
-        graph.expressions = sorted(expressions)
-        self.reads.is_for_one_device |= inspection.gpu_indices(gm, inputs) not in ([], [self._device])
 
     def finish(self, guarded: Any) -> tuple[str, bytes]:
         """A digest that tells it from the same code's other frames, and the body. Raises `Unstorable`."""
@@ -145,7 +101,7 @@ class Recording:
         reads.add_code(facts, prints, output.traced)
         for graph in graphs:
             tensors = ", ".join(f"V[{numbers[source]}]" for source in graph.sources)
-            for expression in (*graph.expressions, f"inputs({graph.operations}, {tensors})"):
+            for expression in (*sorted(graph.expressions), f"inputs({graph.operations}, {tensors})"):
                 if facts.is_absent(facts.add(expression, "text")):
                     raise Unstorable(f"{expression[:100]} cannot be described")
             if graph.numbers & reads.addresses:
@@ -159,7 +115,7 @@ class Recording:
             "state": root.get_local_state(),
             "asked": sorted(reads.asked - reads.addresses, key=repr),
             "facts": facts.facts,
-            "device": self._device if reads.is_for_one_device else None,
+            "device": self._device if any(each.is_for_one_device for each in (reads, *graphs)) else None,
             "sizes": self._sizes,
         }
         data = pickling.dumps(body, self._code, self._device, names, reads.addresses)
@@ -170,11 +126,7 @@ class Recording:
         """How to make one of the globals that Dynamo has added."""
         value = self._module[name]
         if graph := self._graphs.get(name):
-            if graph.entry is None:
-                raise Unstorable("its graph is not stored whole")
-            device = graph.place.device
-            index = "current" if device == self._device else device
-            return "graph", json.dumps(graph.entry.key.to_json()), graph.entry.guards, index
+            return "graph", graph.pieces, graph.glue
         if name.startswith("__builtins_dict"):
             return ("builtins",)
         if isinstance(value, types.ModuleType):

@@ -39,7 +39,7 @@ class StoredFrame:
                 module[name] = private("_dynamo.output_graph").get_builtins_dict(module)
         self._guards = Guards(stored["steps"], stored["state"], local, module, prints).wrapper
         Facts(stored["asked"], local, module, prints).check(stored["facts"])
-        # For each: its key as JSON, its guards, and its GPU's index.
+        # For each: its pieces, and the code that joins them.
         self.graphs = {name: args for name, (what, *args) in stored["installed"].items() if what == "graph"}
 
     def install(

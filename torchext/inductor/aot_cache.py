@@ -162,7 +162,7 @@ def loading() -> Iterator[None]:
 
 
 def load_without_graph(result: Any, config: Mapping[str, Any]) -> Callable[..., Any]:
-    """What a backend would return for AOTAutograd's entry `result`, outside any trace."""
+    """The function of AOTAutograd's entry `result`, outside any trace. It takes a list."""
     result.guards_expr = None  # Dynamo's own have them
     mode = torch._subclasses.FakeTensorMode(shape_env=private("fx.experimental.symbolic_shapes").ShapeEnv())
     with (
@@ -175,6 +175,6 @@ def load_without_graph(result: Any, config: Mapping[str, Any]) -> Callable[..., 
             "cudagraphs": private("_inductor.utils").BoxedBool(torch._inductor.config.triton.cudagraphs),
             "boxed_forward_device_index": private("_inductor.cudagraph_utils").BoxedDeviceIndex(None),
         }
-        run = result.wrap_post_compile([], result.sanitized_aot_config, state)
+        run: Callable[..., Any] = result.wrap_post_compile([], result.sanitized_aot_config, state)
     allow_retain_graph(result)
-    return torch.compiler.disable(lambda *args: run(list(args)))  # type: ignore[no-any-return]
+    return run

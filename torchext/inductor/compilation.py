@@ -1,5 +1,6 @@
 """One graph on its way from Dynamo to a callable: stored whole if it has a key, or else in lowered halves."""
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -60,13 +61,26 @@ class Compilation:
         self._whole = self._stored(self._name, gm)
         self._stage = "look-up"  # then "lowered"; or "forward", "backward" while that compiles, and "saved"
         self.missed = False
+        self._may_compile_twice = role is Role.BUILD or server.tunes
+        self._twin = lambda gm: Compilation(gm, inputs, server, role, log, lambda: None, is_stock)
 
     def run(self, inductor: Any, name: str | None) -> Any:
+        called, whole = Recording.current and Recording.current.graph, self._whole
+        if called and ddp.is_piece() and self._may_compile_twice:
+            # Torch can load no piece of DDP's whole while it traces. A frame needs it so, and does not trace.
+            with ddp.as_whole_graph():
+                (twin := self._twin(copy.deepcopy(self._gm)))._run(inductor, name)
+            whole = twin._whole
+        compiled = self._run(inductor, name)
+        if called:
+            called.add(whole.entry, self._place)
+        return compiled
+
+    def _run(self, inductor: Any, name: str | None) -> Any:
         stages = Stages(self._make_key, self._no_key, self._look_up, self._load, self._compile, self._save)
         self._torch = AotCache(stages, self._place.device)
         if self._log.any_size:
             self._log.entries += self._sizes().save(self._store)
-        in_frame = Recording.current and Recording.current.add_graph(self._gm, self._inputs, self._place)
         try:
             with self._whole.watching_ranks(), ddp.keeping_its_flag(), Patches() as patches:
                 self._whole.decisions.pad(patches)
@@ -81,8 +95,6 @@ class Compilation:
         else:
             if self._stage == "forward" and isinstance(miss := self._whole.found, Miss):
                 self._whole.refuse(miss.detail if miss.reason == UNSTORABLE else "torch made no entry for it")
-            if in_frame:
-                in_frame.entry = self._whole.entry
             return compiled
         finally:
             self._whole.name_untimed()

@@ -10,11 +10,25 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 
+def is_piece() -> bool:
+    return bool(getattr(torch._guards.TracingContext.try_get(), "fakify_first_call", False))
+
+
+@contextmanager
+def as_whole_graph() -> Iterator[None]:
+    context = torch._guards.TracingContext.try_get()
+    with keeping_its_flag():
+        context.fakify_first_call = False
+        try:
+            yield
+        finally:
+            context.fakify_first_call = True
+
+
 @contextmanager
 def keeping_its_flag() -> Iterator[None]:
-    context = torch._guards.TracingContext.try_get()
     with ExitStack() as stack:
-        if getattr(context, "fakify_first_call", False) and gc.isenabled():
+        if is_piece() and gc.isenabled():
             gc.disable()
             stack.callback(gc.enable)
         yield

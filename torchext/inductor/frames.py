@@ -2,17 +2,18 @@
 
 import gc
 import inspect
-import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from torchext.frames import key as frame_key
+from torchext.frames.graphs import joined, where
 from torchext.frames.prints import Prints, Stale
 from torchext.frames.recording import Recording
 from torchext.frames.stored import StoredFrame
@@ -157,17 +158,19 @@ class _Frame:
         return found
 
     def _with_graphs(self, name: str, frame: StoredFrame) -> Hit | Miss:
-        results = {}
-        for symbol, (document, guards, index) in frame.graphs.items():
-            place = Place(self._place.profiles, self._place.device if index == "current" else index)
-            found = find_again(self._store, GraphKey.from_json(json.loads(document)), guards, place)
-            if not isinstance(found, Hit):
-                return found or self._miss(misses.NEVER_SEEN, "its graph is no longer stored")
-            results[symbol] = found.result
+        results: dict[str, list[Any]] = {symbol: [] for symbol in frame.graphs}
+        for symbol, (pieces, _) in frame.graphs.items():
+            for piece in pieces:
+                if not isinstance(found := find_again(self._store, *where(piece, self._place)), Hit):
+                    return found or self._miss(misses.NEVER_SEEN, "its graph is no longer stored")
+                results[symbol].append(found.result)
         if not self._is_used:
             return Hit(name, None)
-        graphs = {symbol: load_without_graph(result, self._config) for symbol, result in results.items()}
-        for _ in graphs:
+        graphs = {
+            symbol: joined([load_without_graph(each, self._config) for each in results[symbol]], glue)
+            for symbol, (_, glue) in frame.graphs.items()
+        }
+        for _ in chain(*results.values()):
             count_hit("graph", self._name)
         call = self._call
         return Hit(
