@@ -8,11 +8,12 @@ from unittest import mock
 import pytest
 import torch
 
-from support.frames import LITE, imported, is_close, outcome, serving
+from support.frames import LITE, imported, is_close, needs_frames, outcome, serving
 from torchext import StrictMiss
 from torchext.inductor.role import Role
 from torchext.store import Store
 
+pytestmark = [needs_frames, pytest.mark.long]
 LIBRARY = """
 import abc, contextvars, dataclasses, enum, functools, os, sys, types, typing, torch
 import torch.nn.functional as F

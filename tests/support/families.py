@@ -26,7 +26,11 @@ SMALL = {
     **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim", "image_size"), 32),
     **dict.fromkeys(("num_hidden_layers", "num_decoder_layers", "encoder_layers", "decoder_layers"), 1),
     **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "decoder_attention_heads"), 2),
-    **{"head_dim": 16, "d_kv": 16, "rotary_dim": 8, "vocab_size": 64, "pad_token_id": 0},
+    "head_dim": 16,
+    "d_kv": 16,
+    "rotary_dim": 8,
+    "vocab_size": 64,
+    "pad_token_id": 0,
 }
 
 
@@ -75,7 +79,9 @@ def changes(model):
     owners = {type(each).__name__: each for each in (*model.modules(), model.config)}
     for name, owner in owners.items():
         for attribute, value in [*vars(owner).items()]:
-            if type(value) in (bool, int, float, type(None)):
+            if (
+                type(value) in (bool, int, float, type(None)) and "output_" not in attribute
+            ):  # it leaves hooks
                 for other in (
                     [True, 2] if value is None else [not value if type(value) is bool else value + 1]
                 ):
@@ -127,16 +133,16 @@ def node(store, model, inputs):
         return {"missed": why}
     wrong, tried = [] if is_close(first, plain) else ["no change"], 0
     for name, change in changes(model):
+        found = expected = None
         with change, mock.patch.dict(vars(model)):
-            try:
+            with contextlib.suppress(Exception):  # a change that makes no sense
                 expected = results(model, inputs)
-            except Exception:  # the change makes no sense
-                continue
-            if not is_close(expected, plain):
+            if expected and not is_close(expected, plain):
                 found, _ = load(store, model, inputs)
                 tried += 1
-                wrong += [] if found is None or is_close(found, expected) else [name]
-    return {"tried": tried, "wrong": wrong, "hits afterwards": load(store, model, inputs)[0] is not None}
+        wrong += [] if found is None or is_close(found, expected) else [name]
+    # A change that outlasted its turn would make all later ones miss.
+    return {"tried": tried, "wrong": wrong, "missed": load(store, model, inputs)[1]}
 
 
 if __name__ == "__main__":

@@ -11,11 +11,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
 from support.inductor_cpu import MI300X
-from torchext import StrictMiss, stats
+from torchext import StrictMiss, needs, stats
 from torchext.inductor import backend as backends
 from torchext.inductor import compilation, frames
 from torchext.inductor.log import GraphLog
@@ -23,6 +24,9 @@ from torchext.patching import Patches
 from torchext.serving import hook
 from torchext.serving.server import KernelServer
 
+needs_frames = pytest.mark.skipif(
+    torch.__version__[:4] not in needs.FRAMES.releases, reason="frames are refused"
+)
 # It calls ATen, and does not probe the CPU, so it needs no C++ compiler.
 LITE = {**torch._inductor.list_mode_options("lite"), "cpp.vec_isa_ok": True}
 

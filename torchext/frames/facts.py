@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from torchext.frames.prints import PLAIN, Prints, digest, is_fixed
+from torchext.frames.prints import PLAIN, Prints, digest, is_fixed, name_of
 from torchext.graphs import overlooked
 from torchext.graphs.description import Description
 from torchext.needs import private
@@ -169,12 +169,17 @@ class Facts:
             name += f" with {hooks}"
         if isinstance(value, dict | set | frozenset | types.MappingProxyType):
             keys = dict.keys(value) if isinstance(value, dict) else value
-            asked = (key for key in keys if type(key) not in KEYS or key in self._asked)
+            asked = filter(self._may_be_asked, keys)
             name += f" holding {{{', '.join(sorted(map(prints.outline, asked)))}}}"
         number = len(self.values) - 1
         if not isinstance(value, _VALUES) and (first := self._firsts.setdefault(id(value), number)) != number:
             name += f", one object with what was read as number {first}"
         return f"{name}#{contents}"
+
+    def _may_be_asked(self, key: Any) -> bool:
+        if isinstance(key, type) and not is_fixed(key):  # each import adds some to the registries
+            return name_of(key) in self._asked
+        return type(key) not in KEYS or key in self._asked
 
     def _attributes(self, value: Any) -> list[str]:
         kind = type(value)

@@ -256,8 +256,10 @@ class Guards:
             raise Stale(f"{name} has changed") from None
         if first is not None and self._firsts.setdefault(id(value), at) != first:
             raise Stale(f"{name} is one object with other things than it was")
-        args = [] if kind in _SINGLETONS else [copy.deepcopy(value) if type(value) in (list, set) else value]
-        if kind in ("id_match", "type_match"):
+        args = [] if kind in _SINGLETONS else [value]
+        if kind == "equals_match" and type(value) in (list, set):
+            args = [copy.deepcopy(value)]
+        elif kind in ("id_match", "type_match"):
             self._held.append(value if kind == "id_match" else type(value))
             args = [id(self._held[-1])]
         getattr(self._managers[at], f"add_{kind}_guard")(*args, [f"{name}: {kind} {stored[:100]}"], None)

@@ -37,7 +37,11 @@ def dumps(
                 raise Unstorable("an object's address is written into it")
             if kind is types.CodeType and id(value) in own:
                 return "own code", own[id(value)]
+            if kind is dict and _is_namespace(value):
+                return "globals", value["__name__"]
             if kind is types.CodeType:
+                for each in filter(_is_mutable, value.co_consts):
+                    raise Unstorable(f"it holds a {type(each).__name__} of this process")
                 bare = marshal.dumps(value.replace(co_consts=(), co_names=()))
                 return "code", bare, value.co_consts, value.co_names
             if kind is types.FunctionType and "<" in value.__qualname__:  # a guard
@@ -62,6 +66,17 @@ def dumps(
     return stream.getvalue()
 
 
+def _is_namespace(value: dict[Any, Any]) -> bool:
+    name = value.get("__name__")
+    return isinstance(name, str) and getattr(sys.modules.get(name), "__dict__", None) is value
+
+
+def _is_mutable(value: Any) -> bool:
+    if type(value) is tuple:
+        return any(map(_is_mutable, value))
+    return type(value) in (list, set, bytearray) or (type(value) is dict and not _is_namespace(value))
+
+
 def loads(data: bytes, code: types.CodeType, device: int) -> Any:
     own, unique = list(nested([code])), secrets.token_hex(4)
 
@@ -77,6 +92,8 @@ def loads(data: bytes, code: types.CodeType, device: int) -> Any:
                 case ("function", body, module, defaults, cells):
                     closure = tuple(map(types.CellType, cells))
                     return types.FunctionType(body, vars(import_module(module)), None, defaults, closure)
+                case ("globals", name):
+                    return vars(import_module(name))
                 case ("module", name):
                     return import_module(name)
                 case ("device",):

@@ -100,6 +100,7 @@ class Reads:
         if (output := builder.tx.output) is not self._attempt:  # Dynamo has started again
             self._attempt, self._sources = output, {}
         source = builder.source
+        self.asked.add(name_of(value if isinstance(value, type) else type(value)))
         if type(value) is torch.device:
             self._found_devices.append(value)
         if source.guard_source.name in _MADE_BY_THE_TRACE:
@@ -118,6 +119,7 @@ class Reads:
             self._devices.append(value)
 
     def _class(self, kind: type) -> None:
+        self.asked.add(name_of(kind))
         if not (is_fixed(kind) or kind.__module__.startswith(("torch._dynamo", "torch.fx.graph_module"))):
             self._classes[kind] = None
 

@@ -49,8 +49,9 @@ def patch(patches: Patches, role: Role, log: GraphLog) -> None:
                 Recording.current.reads.refusal = "another function was compiled while it was traced"
                 return trace()
             server, settings = hook.active(), _settings(call)
+            is_ours = str(call["globals"].get("__name__")).startswith("torchext.")  # no node has those
             is_replaced = role is Role.NODE and Backend.replacement
-            if not (server and settings and is_rocm_node()) or is_replaced:
+            if not (server and settings and is_rocm_node()) or is_replaced or is_ours:
                 return trace()
             return _Frame(call, *settings, server, role, log).run(trace)
 

@@ -15,7 +15,7 @@ class Block(nn.Module):
         self.up, self.down = nn.Linear(width, 4 * width, bias=False), nn.Linear(4 * width, width, bias=False)
 
     def forward(self, x):
-        return x + self.down(self.up(x).relu()) * torch.ones(1, device=x.device)
+        return x + self.down(self.up(x).sin()) * torch.ones(1, device=x.device)
 
 
 class Broken(nn.Sequential):
@@ -75,6 +75,13 @@ def products():
     torch.compile(product)(halves(2048, 2047), halves(2047, 2048))
     options = {"max_autotune": True, "test_configs.max_mm_configs": 2}
     torch.compile(lambda a, b: product(a, b), options=options)(halves(64, 64), halves(64, 64))
+
+
+def numbered():
+    """The same graphs on each device, from traces that are not the same."""
+    x = torch.empty(8, device="cuda")
+    torch.compile(lambda x: x + 1 if x.device.index < 8 else x)(x)
+    torch.compile(lambda x: x + 1 if x.device != torch.device("cuda", 9) else x)(x)
 
 
 def joined():

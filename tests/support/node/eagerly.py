@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch.utils._pytree import tree_map_only
 
-from support.node.programs import stand_in_for_libraries
+from support.node.libraries import stand_in_for_libraries
 
 _LEFT = (
     "empty",
