@@ -7,38 +7,24 @@ import pytest
 from support import tools
 from support.frames import needs_frames
 
-FAMILIES = [
-    "llama",
-    "gpt2",
-    "bert",
-    "t5",
-    "vit",
-    "mistral",
-    "qwen3",
-    "gemma2",
-    "opt",
-    "bart",
-    "phi3",
-    "falcon",
-    "gpt_neox",
-    "distilbert",
-    "roberta",
-    "mixtral",
-]
+OTHERS = (
+    "gpt2 bert t5 vit mistral",
+    "qwen3 gemma2 opt bart phi3",
+    "falcon gpt_neox distilbert roberta mixtral",
+)
 
 
 @needs_frames
 @pytest.mark.parametrize(
-    "families",
+    "names",
     [
-        pytest.param(FAMILIES[:1], marks=pytest.mark.long),
-        *(
-            pytest.param(FAMILIES[at::3][1:] if not at else FAMILIES[at::3], marks=pytest.mark.slow)
-            for at in range(3)
-        ),
+        pytest.param("llama", marks=pytest.mark.long),
+        *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS),
     ],
 )
-def test_each_change_misses_or_gives_eagers_result(tmp_path, families):
+def test_each_change_misses_or_gives_eagers_result(tmp_path, names):
+    families = names.split()
+
     def run(role):
         done = tools.python("-m", "support.families", tmp_path, role, *families)
         assert done.returncode == 0, done.stderr

@@ -1,4 +1,4 @@
-"""families.py STORE build|node TYPE ...: stores the frames of tiny transformers models, or changes and loads them.
+"""families.py STORE build|node TYPE ...: stores the frames of tiny models, or changes and loads them.
 
 A node tries each change that it can think of, and looks the frame up wherever eager's result is another.
 """

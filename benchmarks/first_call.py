@@ -1,4 +1,4 @@
-"""starting.py MODEL eager|compiled: an ordinary program, which prints when its first call began and ended."""
+"""first_call.py MODEL eager|compiled [LATER_CALLS]: an ordinary program, which prints its times."""
 
 import json
 import statistics
