@@ -16,12 +16,12 @@ def smollm2():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).cuda()
     tokens = torch.ones(1, 128, dtype=torch.long).cuda()
-    return model, torch.no_grad()(lambda call: call(tokens, use_cache=False))
+    return model, torch.no_grad()(lambda call: call(tokens))
 
 
 def training():
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4, "vocab_size": 4096}
-    config = transformers.LlamaConfig(num_hidden_layers=24, use_cache=False, **sizes)
+    config = transformers.LlamaConfig(num_hidden_layers=24, **sizes)
     model, tokens = (
         transformers.LlamaForCausalLM(config).bfloat16().cuda(),
         torch.ones(2, 128, dtype=torch.long).cuda(),

@@ -18,15 +18,17 @@ def test_corpus_for_four_targets(race, results, corpus):
         "torchext, embedded": (kernels.torchext_build, "triton"),
         "stock Triton in a process pool": (kernels.stock_triton, CORES),
         "torchext, clang": (kernels.torchext_build, "clang"),
+        "torchext, by default": (kernels.torchext_build, "auto"),
     }
     samples = race(
         {name: partial(in_new_process, f, corpus, TARGETS, x) for name, (f, x) in contenders.items()}
     )
-    (serial, alone), (_, embedded), (pool, pooled), (_, clang) = samples.items()
+    (serial, alone), (_, embedded), (pool, pooled), (_, clang), (_, default) = samples.items()
     work = f"Build the corpus, {embedded[0]['slices']} slices"
     results.compare(f"{work}, embedded", serial, embedded, alone, 2.0)
     results.compare(f"{work}, with clang", serial, clang, alone, 1.5)
     results.compare(f"{work}, embedded", pool, embedded, pooled, 1.1)
+    results.compare(f"{work}, by default", pool, default, pooled, 1)
     size = {"measure": "bytes", "unit": "MB", "scale": 1e-6}
     results.compare("The corpus's pack", "Triton's cache directories", embedded, alone, 10, **size)
     archives = [{"bytes": sample["archive_bytes"]} for sample in alone]

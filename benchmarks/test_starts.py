@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 import time
@@ -6,38 +7,50 @@ from pathlib import Path
 
 import pytest
 
-from racing import kernels, models
+from racing import kernels
 from racing.race import in_new_process, median
+from support.fake_hip import MI300X
+from support.node import RocmNode
+
+PROGRAM = Path(__file__).with_name("first_call.py")
+LATER_CALLS = 40
 
 
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_start_of_a_model(race, results, tmp_path, name):
-    model, pack, label = f"hf:{name}", tmp_path / "model.pack", name.split("/")[1].removesuffix("-Instruct")
-    start = partial(in_new_process, models.start, model, "mi300x")
-    in_new_process(models.prebuild, model, "mi300x", pack)
-    start(None, caches=tmp_path / "warm")
+@pytest.mark.parametrize("model", ["smollm2", "training"])
+def test_start_of_a_model(race, results, tmp_path, model):
+    pack, warm, job = tmp_path / "model.pack", RocmNode(tmp_path, [MI300X]), [sys.executable, PROGRAM, model]
+    quiet = {"FAKE_HIP_LOG": "", "XDG_STATE_HOME": tmp_path}
+    RocmNode(tmp_path, []).torchext("build", "--arch=mi300x", "-o", pack, "--", *job, "compiled", env=quiet)
+    RocmNode(tmp_path, [MI300X]).torchext("run", "--tune", "--pack", pack, "--", *job, "compiled", env=quiet)
+
+    def start(env=None, node=None, how="compiled"):
+        node, started = node or RocmNode(tmp_path, [MI300X]), time.time()
+        done = node.run(job, how, LATER_CALLS, env={**quiet, "HF_HUB_OFFLINE": 1, **(env or {})})
+        times = json.loads(done.stdout)
+        return {**times, "whole": times["ended"] - started}
+
+    start(node=warm)
+    served = {"TORCHEXT_ENABLE": 1, "TORCHEXT_PACKS": pack, "TORCHEXT_STRICT": 1}
     samples = race(
         {
-            "from a pack": partial(start, pack),
-            "cold Inductor and Triton": partial(start, None),
-            "their own warm caches": partial(
-                start, None, 1, caches=tmp_path / "warm"
-            ),  # a pool only slows a hit
+            "a tuned pack, with --skip-tracing": partial(start, {**served, "TORCHEXT_SKIP_TRACING": 1}),
+            "a tuned pack": partial(start, served),
+            "stock warm caches": partial(start, node=warm),
+            "a cold start": start,
+            "eager mode": partial(start, how="eager"),
         }
     )
-    (_, ours), (cold, from_nothing), (warm, from_caches) = samples.items()
-    assert all(sample["cache_hits"] for sample in (*ours, *from_caches))
-    results.compare(f"Start {label} from a pack", cold, ours, from_nothing, 5)
-    results.compare(f"Start {label} from a pack", warm, ours, from_caches, 1)
+    frames, graphs, caches, cold, eager = samples.values()
+    first = f"{model}: first call with --skip-tracing"
+    results.compare(first, "stock warm caches", frames, caches, 8)
+    results.compare(first, "a cold start", frames, cold, 50)
+    results.compare(f"{model}: whole process", "eager mode", frames, eager, 1 / 1.2, measure="whole")
+    results.compare(f"{model}: first call without it", "stock warm caches", graphs, caches, 1)
+    later = {"measure": "later", "unit": "ms", "scale": 1e3}
+    results.compare(f"{model}: a later call", "stock Inductor", frames, caches, 1, **later)
     for how, each in samples.items():
-        parts = {
-            "Imports": median(each, "imports"),
-            "Dynamo": median(each, "dynamo"),
-            "Backend": median(each),
-        }
-        results.note(
-            "Parts of a start, in seconds", Model=label, Start=how, **parts, Peak_MiB=median(each, "peak_mib")
-        )
+        times = {"First call": median(each), "Whole process": median(each, "whole")}
+        results.note("Starts, in seconds", Model=model, Start=how, **times)
 
 
 def test_a_kernel_hit(race, results, corpus, tmp_path):
@@ -54,7 +67,7 @@ def test_a_kernel_hit(race, results, corpus, tmp_path):
         results.compare, peer="Triton's disk cache", ours=samples["pack"], theirs=samples["triton"]
     )
     compare("A kernel hit", target=2, unit="ms", scale=1e3)
-    compare("The first hit of a function on a new node", target=None, measure="first", unit="ms", scale=1e3)
+    compare("The first hit of a function on a new node", target=2, measure="first", unit="ms", scale=1e3)
 
 
 def test_host_time_of_a_launch(race, results):

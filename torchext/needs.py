@@ -112,7 +112,6 @@ STRICT_TEMPLATES = Feature(
     torch._inductor.select_algorithm: AlgorithmSelectorCache.make_benchmark_fn
     torch._inductor.config: autotune_in_subproc
     """,
-    for_strict=True,
 )
 WINNERS = Feature(
     "Inductor keeps the winners of its tuning itself, and packs do not carry them",
@@ -218,7 +217,9 @@ FRAMES = Feature(
     torch._dynamo: resume_execution.ContinueExecutionCache.lookup source.is_from_skip_guard_source
     torch._dynamo: pgo.update_automatic_dynamic pgo.get_code_state pgo.CodeId.make utils.CleanupHook.create
     torch._dynamo.output_graph: OutputGraph.call_user_compiler(gm, example_inputs)
-    torch._inductor.config: triton.cudagraphs
+    torch._inductor.config: triton.cudagraphs get_config_copy
+    torch: _TorchCompileWrapper _TorchCompileInductorWrapper.get_compiler_config
+    torch._dynamo.eval_frame: get_compiler_fn
     torch._inductor.cudagraph_utils: BoxedDeviceIndex
     torch._inductor.utils: BoxedBool
     torch: _guards.ChainedSource overrides._get_current_function_mode_stack utils._device.CURRENT_DEVICE

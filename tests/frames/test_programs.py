@@ -8,6 +8,7 @@ import torch
 
 from support.frames import LITE, imported, needs_frames, serving
 from torchext import needs
+from torchext.inductor import imports
 from torchext.inductor.role import Role
 from torchext.patching import MissingHookPoint
 from torchext.store import Store
@@ -190,3 +191,9 @@ def test_another_release_of_torch_is_refused(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.140.0")
     with pytest.raises(MissingHookPoint, match=r"not on 2\.140"):
         needs.FRAMES.check()
+
+
+def test_the_external_kernels_that_a_start_takes_from_torch_are_torchs():
+    from torch._inductor.select_algorithm import extern_kernels
+
+    assert all(getattr(extern_kernels, name) is getattr(torch, name) for name in imports.IN_TORCH)

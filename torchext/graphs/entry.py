@@ -168,6 +168,8 @@ def _for_storage(result: Any) -> Any:
         result.torchbind_constants = dict.fromkeys(result.torchbind_constants)
     for graph in _graphs(result):
         graph._triton_bundle = None
+        # Only a compile calls that, and to unpickle it is to import all of Inductor's decompositions.
+        graph.fx_kwargs = {name: value for name, value in graph.fx_kwargs.items() if name != "get_decomp_fn"}
         graph.source_code = _KERNEL_PATH.sub(r"\1", graph.source_code)
         for name in _LOGS_OF_GRAPH:
             setattr(graph, name, "")

@@ -15,6 +15,7 @@ import torch
 from torchext.graphs import inspection
 from torchext.graphs.entry import Unstorable
 from torchext.graphs.key import pickler_class
+from torchext.inductor import imports
 from torchext.inductor.donation import allow_retain_graph
 from torchext.needs import private
 from torchext.patching import Patches
@@ -164,6 +165,8 @@ def loading() -> Iterator[None]:
 def load_without_graph(result: Any, config: Mapping[str, Any]) -> Callable[..., Any]:
     """The function of AOTAutograd's entry `result`, outside any trace. It takes a list."""
     result.guards_expr = None  # Dynamo's own have them
+    for half in filter(None, (result.compiled_fw, result.compiled_bw)):
+        imports.trim(half.result)
     mode = torch._subclasses.FakeTensorMode(shape_env=private("fx.experimental.symbolic_shapes").ShapeEnv())
     with (
         private("_inductor.config").patch(config),

@@ -68,10 +68,11 @@ def _patch_dynamo() -> None:
     _dynamos.undo()
     server = hook.active()
     if server and (settings.flag(settings.SKIP_TRACING) or server.tunes) and needs.FRAMES.is_available():
-        from torchext.inductor import frames
+        from torchext.inductor import frames, imports
 
         with Patches() as patches:
             frames.patch(patches, Role.NODE, GraphLog())
+            imports.patch(patches)
             _dynamos = patches.keep()
 
 
@@ -86,10 +87,17 @@ def _patch_inductor() -> None:
         needs.WARM_RECORDING: cached_kernels.patch,
         needs.WINNERS: tuning.patch,
         needs.AOTI_KERNELS: aoti.patch,
-        **({needs.STRICT_TEMPLATES: templates.patch} if server.strict else {}),
     }
     with Patches() as patches:
         for feature, patch in features.items():
             if feature.is_available(server.strict):
                 patch(patches)
+        if server.strict:
+            patches.on_undo((later := Patches()).undo)
+
+            def join_templates() -> None:
+                needs.STRICT_TEMPLATES.check()
+                templates.patch(later)
+
+            patches.on_undo(when_imported("torch._inductor.select_algorithm", join_templates))
         _inductors = patches.keep()

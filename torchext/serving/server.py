@@ -29,6 +29,8 @@ from torchext.serving.triton_patches import stock_compile
 from torchext.store import Cache, Store
 from torchext.store.entry import KERNELS
 
+_GENERATED = "torch._inductor.runtime.compile_tasks."  # the modules of Inductor's kernels
+
 
 class KernelServer:
     """`fleet` holds the targets to build after a miss. `codegen` is for misses; a hit needs none."""
@@ -70,7 +72,8 @@ class KernelServer:
         """`target` is Triton's GPUTarget or a processor's name. Errors in the kernel are Triton's own."""
         name, processor = str(getattr(src, "name", src)), getattr(target, "arch", target)
         self._thread.was_stored = False
-        if hasattr(src, "fn"):  # Triton notes the globals that it checks at each launch, and may refuse them
+        # Triton notes the globals that it checks at each launch, and may refuse them. Inductor's need neither.
+        if hasattr(src, "fn") and not str(src.fn.__module__).startswith(_GENERATED):
             src.hash()
         try:
             return self._serve(src, processor, options)

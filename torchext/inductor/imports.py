@@ -1,0 +1,59 @@
+"""A start from frames has no use for Inductor's compiler, which takes longer to import than all that is left.
+
+`torch.compile` imports it for two trifles, and a graph's code for two more. Here it waits for the first miss.
+"""
+
+import functools
+import re
+from typing import Any
+
+import torch
+
+from torchext.needs import private
+from torchext.patching import Patches
+
+_ALIGN = "from torch._inductor.codegen.memory_planning import _align as align"
+_EXTERNAL = "from torch._inductor.select_algorithm import extern_kernels"
+IN_TORCH = {"mm", "addmm", "bmm", "baddbmm", "convolution", "_int_mm", "_scaled_mm"}  # of `extern_kernels`
+
+
+def patch(patches: Patches) -> None:
+    def get_compiler_config(wrapper: Any) -> Any:
+        with private("_inductor.config").patch(wrapper.config):
+            return torch._inductor.config.get_config_copy()
+
+    def later(original: Any) -> Any:
+        def get_compiler_fn(backend: Any) -> Any:
+            if type(backend) not in (torch._TorchCompileInductorWrapper, torch._TorchCompileWrapper):
+                return original(backend)
+
+            @functools.wraps(backend)
+            def debugged(*args: Any, **kwargs: Any) -> Any:
+                return original(backend)(*args, **kwargs)
+
+            debugged.__name__ = backend.compiler_name
+            vars(debugged).update(_torchdynamo_orig_backend=backend, _compiler_name=backend.compiler_name)
+            if hasattr(backend, "get_compiler_config"):
+                vars(debugged)["get_compiler_config"] = backend.get_compiler_config
+            return debugged
+
+        return get_compiler_fn
+
+    patches.set(torch._TorchCompileInductorWrapper, "get_compiler_config", get_compiler_config)
+    patches.wrap(private("_dynamo.eval_frame"), "get_compiler_fn", later)
+
+
+def trim(graph: Any) -> None:
+    """Takes those imports out of a compiled graph's code, if all that it names is there without them."""
+    source = graph.source_code
+    code = re.sub(r"(?m)^\s*(#|from |import ).*", "", source).replace("inductor_ops.", "torch.ops.inductor.")
+    try:
+        for name in set(re.findall(r"\btorch\.([\w.]+)", code)):
+            functools.reduce(getattr, name.split("."), torch)
+    except AttributeError:  # such as an operator that Inductor defines
+        private("_inductor.compile_fx")
+    if not re.search(r"\balign\(", code):
+        source = source.replace(_ALIGN, "")
+    if IN_TORCH.issuperset(re.findall(r"extern_kernels\.(\w+)", code)):
+        source = source.replace(_EXTERNAL, "extern_kernels = torch")
+    graph.source_code, graph.cache_key = source, private("_inductor.codecache").code_hash(source)
