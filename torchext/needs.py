@@ -222,6 +222,7 @@ FRAMES = Feature(
     torch._dynamo.eval_frame: get_compiler_fn
     torch._inductor.cudagraph_utils: BoxedDeviceIndex
     torch._inductor.utils: BoxedBool
+    torch._inductor.codecache: FxGraphCache.cache_hit_post_compile(graph, cache_info, constants)
     torch: _guards.ChainedSource overrides._get_current_function_mode_stack utils._device.CURRENT_DEVICE
     torch: utils._pytree.SUPPORTED_NODES fx.experimental.symbolic_shapes.ShapeEnv
     """,

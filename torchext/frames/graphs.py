@@ -58,7 +58,7 @@ class CalledGraph:
     def add(self, entry: Entry | None, place: Place) -> None:
         """Its whole entry, or that of DDP's next piece."""
         index = "current" if place.device == self._device else place.device
-        self.pieces.append(entry and (json.dumps(entry.key.to_json()), entry.guards, index))
+        self.pieces.append((json.dumps(entry.key.to_json()), entry.guards, index) if entry else None)
 
     def finish(self, compiled: Any) -> None:
         if isinstance(compiled, torch.fx.GraphModule):
@@ -97,4 +97,4 @@ def joined(pieces: Sequence[Callable[[list[Any]], Any]], glue: Glue | None) -> C
         name: call(piece, is_single) for piece, (name, is_single) in zip(pieces, glue[1].items(), strict=True)
     }
     exec(glue[0], names := {"torch": torch})
-    return torch.compiler.disable(types.MethodType(names["forward"], types.SimpleNamespace(**calls)))  # type: ignore[arg-type, no-any-return]
+    return torch.compiler.disable(types.MethodType(names["forward"], types.SimpleNamespace(**calls)))  # type: ignore[no-any-return]

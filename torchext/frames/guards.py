@@ -210,8 +210,8 @@ class Guards:
         self.wrapper = wrapper = self._dynamo.GuardManagerWrapper(local_state=state)
         wrapper.global_scope, wrapper.verbose_code_parts = {"G": module}, []
         wrapper.closure_vars = {**self._dynamo.SYMPY_INTERP, **self._dynamo._get_closure_vars()}
-        wrapper.held = self._held = []  # so that no other object gets a guarded address
-        self._managers, self._values, self._names = [wrapper.root], [local], ["L"]
+        wrapper.held = self._held = list[Any]()  # so that no other object gets a guarded address
+        self._managers, self._values, self._names = [wrapper.root], list[Any]([local]), ["L"]
         self._module, self._prints, self._firsts = module, prints, dict[int, int]()
         for kind, at, *args in steps:
             if kind == "manager":

@@ -154,9 +154,9 @@ class Prints:
             text = self.classes[kind] = f"{name_of(kind)}#{digest(*parts)}"
         return text
 
-    def _body(self, kind: type) -> list[object]:
+    def _body(self, kind: type) -> list[str]:
         members = {name: value for name, value in unpatched(kind).items() if not _NOTES.fullmatch(str(name))}
-        parts: list[object] = sorted(f"{name} {self.outline(value)}" for name, value in members.items())
+        parts = sorted(f"{name} {self.outline(value)}" for name, value in members.items())
         if isinstance(kind, abc.ABCMeta) and kind.__module__.partition(".")[0] not in sys.stdlib_module_names:
             parts += sorted(name_of(each()) for each in abc._get_dump(kind)[0])  # type: ignore[attr-defined]
         if node := torch.utils._pytree.SUPPORTED_NODES.get(kind):

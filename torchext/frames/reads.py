@@ -44,7 +44,7 @@ class Reads:
 
     def attach(self, patches: Patches) -> None:
         variables = private("_dynamo.variables")
-        watchers = {
+        watchers: dict[str, Callable[..., None]] = {
             "ConstantVariable.__init__": self._constant,
             "ConstantVariable.tp_getattro_impl": self._constant_attribute,
             "PythonModuleVariable.tp_getattro_impl": self._module_attribute,

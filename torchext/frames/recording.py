@@ -115,7 +115,9 @@ class Recording:
             "state": root.get_local_state(),
             "asked": sorted(reads.asked - reads.addresses, key=repr),
             "facts": facts.facts,
-            "device": self._device if any(each.is_for_one_device for each in (reads, *graphs)) else None,
+            "device": self._device
+            if reads.is_for_one_device or any(each.is_for_one_device for each in graphs)
+            else None,
             "sizes": self._sizes,
         }
         data = pickling.dumps(body, self._code, self._device, names, reads.addresses)

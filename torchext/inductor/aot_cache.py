@@ -173,7 +173,9 @@ def load_without_graph(result: Any, config: Mapping[str, Any]) -> Callable[..., 
         loading(),
         torch._guards.tracing(torch._guards.TracingContext(mode)),
         private("_dynamo.utils").get_metrics_context(),
+        Patches() as patches,
     ):
+        patches.set(private("_inductor.codecache").FxGraphCache, "cache_hit_post_compile", imports.load)
         state = {
             "cudagraphs": private("_inductor.utils").BoxedBool(torch._inductor.config.triton.cudagraphs),
             "boxed_forward_device_index": private("_inductor.cudagraph_utils").BoxedDeviceIndex(None),

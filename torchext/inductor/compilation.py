@@ -62,7 +62,15 @@ class Compilation:
         self._stage = "look-up"  # then "lowered"; or "forward", "backward" while that compiles, and "saved"
         self.missed = False
         self._may_compile_twice = role is Role.BUILD or server.tunes
-        self._twin = lambda gm: Compilation(gm, inputs, server, role, log, lambda: None, is_stock)
+        self._twin = partial(
+            Compilation,
+            inputs=inputs,
+            server=server,
+            role=role,
+            log=log,
+            before_compile=lambda: None,
+            is_stock=is_stock,
+        )
 
     def run(self, inductor: Any, name: str | None) -> Any:
         called, whole = Recording.current and Recording.current.graph, self._whole

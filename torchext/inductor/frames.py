@@ -105,7 +105,8 @@ class _Frame:
     def run(self, trace: Callable[[], Any]) -> Any:
         try:
             module = self._scopes[1].get("__name__", "")
-            key = frame_key.make_key(self._code, module, self._place, self._config, self._more)
+            with _without_collections():
+                key = frame_key.make_key(self._code, module, self._place, self._config, self._more)
         except Exception as error:
             self._refuse(why := f"its key would have to describe {error}")
             return self._trace(trace, self._miss(misses.UNSTORABLE, why))

@@ -1,6 +1,6 @@
 """A start from frames has no use for Inductor's compiler, which takes longer to import than all that is left.
 
-`torch.compile` imports it for two trifles, and a graph's code for two more. Here it waits for the first miss.
+Torch imports it for small things, as does a graph's code. Here that waits for the first miss.
 """
 
 import functools
@@ -43,10 +43,16 @@ def patch(patches: Patches) -> None:
     patches.wrap(private("_dynamo.eval_frame"), "get_compiler_fn", later)
 
 
+def load(graph: Any, _: Any, constants: Any) -> tuple[Any, dict[str, Any]]:
+    """Torch's `cache_hit_post_compile`, less its logs and a hook for its tests."""
+    graph.after_deserialization(constants)
+    return graph, {}
+
+
 def trim(graph: Any) -> None:
     """Takes those imports out of a compiled graph's code, if all that it names is there without them."""
     source = graph.source_code
-    code = re.sub(r"(?m)^\s*(#|from |import ).*", "", source).replace("inductor_ops.", "torch.ops.inductor.")
+    code = re.sub(r"(?m)^ *(#|from |import ).*", "", source).replace("inductor_ops.", "torch.ops.inductor.")
     try:
         for name in set(re.findall(r"\btorch\.([\w.]+)", code)):
             functools.reduce(getattr, name.split("."), torch)

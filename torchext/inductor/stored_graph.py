@@ -80,7 +80,8 @@ class StoredGraph(Outcome):
         return self._policy.elsewhere and any(known)
 
     def name_untimed(self) -> None:
-        for what in (self.decisions.untimed | ((self.entry and self.entry.untimed) or {})).values():
+        stored = self.entry.untimed if self.entry else None
+        for what in {**self.decisions.untimed, **(stored or {})}.values():
             self._server.leave_untimed(what)
 
     def load(self, load: Callable[[], Any]) -> Any:

@@ -72,7 +72,7 @@ class KernelServer:
         """`target` is Triton's GPUTarget or a processor's name. Errors in the kernel are Triton's own."""
         name, processor = str(getattr(src, "name", src)), getattr(target, "arch", target)
         self._thread.was_stored = False
-        # Triton notes the globals that it checks at each launch, and may refuse them. Inductor's need neither.
+        # Triton notes the globals that it checks at each launch, and may refuse them. Inductor's are fixed.
         if hasattr(src, "fn") and not str(src.fn.__module__).startswith(_GENERATED):
             src.hash()
         try:
