@@ -28,10 +28,10 @@ def build(directory, pack, programs, **env):
     )
 
 
-def start(directory, pack, flags, programs, device=0):
+def start(directory, pack, flags, programs, device=0, **env):
     node = RocmNode(directory, [MI300X] * 4)
     done = torchext(
-        node, "run", "--json", "--no-log", "--pack", pack, *flags, "--", *JOB, *programs, DEVICE=device
+        node, "run", "--json", "--no-log", "--pack", pack, *flags, "--", *JOB, *programs, DEVICE=device, **env
     )
     return node, done
 
@@ -54,6 +54,7 @@ def test_frames_serve_another_device_and_the_gate_counts_them(tmp_path):
     assert ["index" in miss["detail"] for miss in counts["frame_details"]] == [True, True, False]
     assert {each.device for each in node.launches()} == {3}
     assert node.calls("hipGraphLaunch")
+    start(tmp_path, pack, ["--strict", "--skip-tracing"], ["breaks"], UNIMPORTED="torch._inductor.ir")
 
 
 def test_what_one_node_has_tuned_no_other_node_and_no_later_build_leaves_open(tmp_path):

@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -44,7 +43,11 @@ def patch(patches: Patches, role: Role, log: GraphLog) -> None:
         signature = inspect.signature(original)
 
         def _compile(*args: Any, **kwargs: Any) -> Any:
-            trace, call = partial(original, *args, **kwargs), signature.bind(*args, **kwargs).arguments
+            def trace() -> Any:
+                private("_dynamo.repro.after_dynamo")  # which `imports` has put off
+                return original(*args, **kwargs)
+
+            call = signature.bind(*args, **kwargs).arguments
             if Recording.current:
                 Recording.current.reads.refusal = "another function was compiled while it was traced"
                 return trace()

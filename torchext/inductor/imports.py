@@ -4,7 +4,10 @@ Torch imports it for small things, as does a graph's code. Here that waits for t
 """
 
 import functools
+import importlib.util
 import re
+import sys
+import types
 from typing import Any
 
 import torch
@@ -14,6 +17,8 @@ from torchext.patching import Patches
 
 _ALIGN = "from torch._inductor.codegen.memory_planning import _align as align"
 _EXTERNAL = "from torch._inductor.select_algorithm import extern_kernels"
+_PACKAGES = ("_inductor", "_inductor.runtime", "_functorch", "_functorch._aot_autograd")
+_NOT_DEBUGGED = types.SimpleNamespace(RECORD_GRAPH_EXECUTION=False)  # all that a graph's call wants of it
 IN_TORCH = {"mm", "addmm", "bmm", "baddbmm", "convolution", "_int_mm", "_scaled_mm"}  # of `extern_kernels`
 
 
@@ -39,8 +44,19 @@ def patch(patches: Patches) -> None:
 
         return get_compiler_fn
 
+    for package in map(private, _PACKAGES):
+        package.__getattr__ = functools.partial(_submodule, package.__name__)
     patches.set(torch._TorchCompileInductorWrapper, "get_compiler_config", get_compiler_config)
     patches.wrap(private("_dynamo.eval_frame"), "get_compiler_fn", later)
+
+
+def _submodule(package: str, name: str) -> Any:
+    """Torch's code names some without importing them. This stays, since the graphs that were loaded do."""
+    if name == "debug" and sys._getframe(1).f_globals["__name__"] == "torch._inductor.output_code":
+        return _NOT_DEBUGGED
+    if not importlib.util.find_spec(f"{package}.{name}"):
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+    return importlib.import_module(f"{package}.{name}")
 
 
 def load(graph: Any, _: Any, constants: Any) -> tuple[Any, dict[str, Any]]:

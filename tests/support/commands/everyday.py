@@ -114,3 +114,5 @@ if __name__ == "__main__":
     torch.cuda.set_device(int(os.environ.get("DEVICE", "0")))
     for name in sys.argv[1:]:
         globals()[name]()
+    if os.environ.get("UNIMPORTED") in sys.modules:
+        sys.exit("it has imported what it should not need")
