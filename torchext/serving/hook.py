@@ -79,9 +79,9 @@ def _install(patches: Patches) -> None:
             _no_helper = _attempt(triton_patches.serve_driver_helper, ours)
             # A strict node records nothing, so it can do without this one.
             if error := _attempt(triton_patches.record_every_config, ours):
-                warn_once(f"{needs.EVERY_CONFIG.without}: {error.message}")
+                warn_once(f"{needs.EVERY_CONFIG.without}: {error.message}", error.message)
             if error := _attempt(winners.patch, ours):
-                warn_once(f"{needs.TRITON_WINNERS.without}: {error.message}")
+                warn_once(f"{needs.TRITON_WINNERS.without}: {error.message}", error.message)
             _installed = ours.keep()
     patches.on_undo(_uninstall_if_unused)
 
