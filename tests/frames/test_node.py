@@ -54,6 +54,7 @@ def test_frames_serve_another_device_and_the_gate_counts_them(tmp_path):
     assert ["index" in miss["detail"] for miss in counts["frame_details"]] == [True, True, False]
     assert {each.device for each in node.launches()} == {3}
     assert node.calls("hipGraphLaunch")
+    start(tmp_path, pack, ["--tune"], ["breaks"])  # timing needs the compiler too
     start(tmp_path, pack, ["--strict", "--skip-tracing"], ["breaks"], UNIMPORTED="torch._inductor.ir")
 
 

@@ -121,7 +121,8 @@ class Recording:
             "sizes": self._sizes,
         }
         data = pickling.dumps(body, self._code, self._device, names, reads.addresses)
-        told = [step[2:] for step in steps if step[0] not in ("manager", "lambda")]
+        told: list[Any] = [step[2:] for step in steps if step[0] not in ("manager", "lambda")]
+        told += [graph.pieces for graph in graphs]
         return digest(told, [fact[3] for fact in facts.facts], body["device"]), data
 
     def _installed(self, name: str) -> tuple[Any, ...]:

@@ -60,7 +60,7 @@ class Compilation:
         )
         self._whole = self._stored(self._name, gm)
         self._stage = "look-up"  # then "lowered"; or "forward", "backward" while that compiles, and "saved"
-        self.missed = False
+        self.missed, self._tunes = False, server.tunes
         self._may_compile_twice = role is Role.BUILD or server.tunes
         self._twin = partial(
             Compilation,
@@ -125,6 +125,10 @@ class Compilation:
         self._may_compile()
         if not isinstance(error, Unstorable) and needs.LOWERED_GRAPHS.is_available():
             self._stage = "lowered"
+            if self._store.packs and not (self._whole.as_stock or self._tunes):
+                self._whole.decisions.times = (
+                    False  # padding comes before the look-up, and would make it miss
+                )
         if self._policy.runs_backward:
             self._torch.restore_settings()
 

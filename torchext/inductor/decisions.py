@@ -27,7 +27,7 @@ class _WouldTime(Exception):
 class Decisions:
     def __init__(self, server: "KernelServer", place: Place, times: bool) -> None:
         """Unless it `times`, it pads no product without a result: that would rename later kernels."""
-        self._server, self._profile, self._times = server, place.profiles[0], times
+        self._server, self._profile, self.times = server, place.profiles[0], times
         self.kind = f"tuning/{self._profile.target}"
         self.untimed: dict[str, str] = {}  # in words, by their keys in the store
 
@@ -41,13 +41,13 @@ class Decisions:
             def _should_pad(*args: Any, **kwargs: Any) -> bool:
                 if torch._inductor.config.force_shape_pad or not needs.DECISIONS.is_available():
                     return bool(
-                        (self._times or torch._inductor.config.force_shape_pad) and original(*args, **kwargs)
+                        (self.times or torch._inductor.config.force_shape_pad) and original(*args, **kwargs)
                     )
                 left, right = args[1:3]
                 key = self._key("padding", left.device.type, padding.should_pad_bench_key(*args, **kwargs))
                 if (known := self._server.decision(self.kind, key)) is not None:
                     return bool(known)
-                if self._times:
+                if self.times:
                     self._server.decide(self.kind, key, pads := bool(original(*args, **kwargs)))
                     return pads
                 with Patches() as asking:
@@ -105,7 +105,7 @@ class Decisions:
         key = self._key(question)
         if (result := self._server.decision(self.kind, key)) is None and (result := time()) is not None:
             self._server.decide(self.kind, key, result)
-            if what and not self._times:
+            if what and not self.times:
                 self.untimed[key] = what
         return result
 

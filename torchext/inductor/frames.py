@@ -206,7 +206,8 @@ class _Frame:
             name = f"{key.prefix}{self._call['compile_id'].frame_compile_id:08x}{digest}"
             kind, data = self._place.kind, Entry(key, None, {}, body).to_bytes()
         with self._log.watching():
-            self._store.cache.put(kind, name, data)
+            if self._is_used or self._store.get(kind, name) is None:  # so a second build writes the same pack
+                self._store.cache.put(kind, name, data)
             self._log.entries.append((kind, name))
 
     def _refuse(self, why: str) -> None:

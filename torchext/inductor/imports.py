@@ -44,8 +44,6 @@ def patch(patches: Patches) -> None:
 
         return get_compiler_fn
 
-    for package in map(private, _PACKAGES):
-        package.__getattr__ = functools.partial(_submodule, package.__name__)
     patches.set(torch._TorchCompileInductorWrapper, "get_compiler_config", get_compiler_config)
     patches.wrap(private("_dynamo.eval_frame"), "get_compiler_fn", later)
 
@@ -61,6 +59,8 @@ def _submodule(package: str, name: str) -> Any:
 
 def load(graph: Any, _: Any, constants: Any) -> tuple[Any, dict[str, Any]]:
     """Torch's `cache_hit_post_compile`, less its logs and a hook for its tests."""
+    for package in map(private, _PACKAGES):
+        package.__getattr__ = functools.partial(_submodule, package.__name__)
     graph.after_deserialization(constants)
     return graph, {}
 
