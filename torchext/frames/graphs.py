@@ -58,7 +58,9 @@ class CalledGraph:
     def add(self, entry: Entry | None, place: Place) -> None:
         """Its whole entry, or that of DDP's next piece."""
         index = "current" if place.device == self._device else place.device
-        self.pieces.append((json.dumps(entry.key.to_json()), entry.guards, index) if entry else None)
+        self.pieces.append(
+            (json.dumps(entry.key.to_json(), sort_keys=True), entry.guards, index) if entry else None
+        )
 
     def finish(self, compiled: Any) -> None:
         if isinstance(compiled, torch.fx.GraphModule):

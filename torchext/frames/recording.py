@@ -107,7 +107,7 @@ class Recording:
             if graph.numbers & reads.addresses:
                 raise Unstorable("an object's address is written into its graph")
 
-        names = {name: _new_name(name, what) for name, what in installed.items()}
+        names = {name: _new_name(n, what) for n, (name, what) in enumerate(installed.items())}
         body = {
             "code": guarded.code,
             "installed": installed | {alias: ("module", name) for alias, name in output.imports.items()},
@@ -149,8 +149,8 @@ class Recording:
         raise Unstorable(f"it needs what Dynamo made for this process ({what})")
 
 
-def _new_name(name: str, what: tuple[Any, ...]) -> str:
+def _new_name(number: int, what: tuple[Any, ...]) -> str:
     """Dynamo's counters will give the old one out again."""
     if what[0] in ("builtins", "module", "namedtuple"):
         return "_".join(["__torchext", *what]).replace(".", "_dot_")
-    return f"__{what[0]}_{digest(name)[:8]}_{pickling.UNIQUE}"
+    return f"__{what[0]}_{number}_{pickling.UNIQUE}"
