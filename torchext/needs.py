@@ -213,6 +213,8 @@ FRAMES = Feature(
     torch._dynamo.guards: CheckFunctionManager(f_code, output_graph) build_guard_function _get_closure_vars
     torch._dynamo.variables: builder.VariableBuilder functions.invoke_and_store_as_constant
     torch._dynamo.variables: TorchInGraphFunctionVariable.call_function PythonModuleVariable.tp_getattro_impl
+    torch._dynamo.symbolic_convert: InstructionTranslatorBase.load_builtin
+    torch._decomp: decomposition_table
     torch._dynamo: config.error_on_recompile eval_frame.skip_code output_graph.get_builtins_dict
     torch._dynamo: resume_execution.ContinueExecutionCache.lookup source.is_from_skip_guard_source
     torch._dynamo: pgo.update_automatic_dynamic pgo.get_code_state pgo.CodeId.make utils.CleanupHook.create

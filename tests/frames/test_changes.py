@@ -330,7 +330,7 @@ def test_a_change_at_run_time(store, tmp_path, change):
     ("change", "texts", "why"),
     [
         ("library.SCALE = 3.0", {}, "G['library'].SCALE is 3.0 here, and was 2.0"),
-        ("model.tail[0].register_forward_hook(print)", {}, "{'_forward_hooks': 1} here"),
+        ("model.tail[0].register_forward_hook(print)", {}, "a hook in _forward_hooks[0, 0] here"),
         ("variable('FRAMES_B')", {}, "FRAMES_B"),
         ("inputs[0] = torch.ones(3, 4)", {}, "L['x'] is torch.float32 [3, 4] with strides [4, 1] on"),
         (

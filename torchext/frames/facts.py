@@ -4,12 +4,15 @@ Dynamo takes much for fixed while a process lives: hooks, methods, what is absen
 two processes nothing is. Facts are checked once, at the look-up, and cost a later call nothing.
 """
 
+import abc
 import builtins
 import functools
 import inspect
+import os
 import re
 import types
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -35,11 +38,12 @@ _VALUES = (
 _ABSENT = object()
 KEYS = (str, bytes, int)  # a key of these types matters only if the trace can have looked for it
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_HISTORY = ("is_leaf", "grad_fn", "retains_grad", "_base", "_is_view")  # of a tensor, which has no guard
 _IN_WORDS = {
     r"^inputs\(.*": "the memory of the graph's inputs",
     r"^source\('(.*)'\)": r"the source of \1",
     r"^operator\('(.*?)'.*": r"the operator \1",
-    r"^vars\(module\('(.*)'\)\)": r"\1",
+    r"^defined\(.*": "the list of globals and builtins that it found",
     r"^(?:getattr\(module|by_name)\('(.*?)'\)?, '(.*?)'\)": r"\1.\2",
 }
 
@@ -69,6 +73,16 @@ def _inputs(operations: Sequence[str], *inputs: Any) -> str:
     return "; ".join(f"{name} {value}" for name, value in found.items() if value) or "ordinary"
 
 
+def _defined(namespace: Mapping[str, Any], *names: str) -> str:
+    """For names that were no globals: those that are now, and those that are no builtins."""
+    return str(
+        [
+            [name for name in names if name in namespace],
+            [name for name in names if not hasattr(builtins, name)],
+        ]
+    )
+
+
 @functools.lru_cache(maxsize=4096)
 def _compiled(expression: str) -> types.CodeType:
     return compile(expression, "<fact>", "eval")
@@ -84,7 +98,7 @@ class Facts:
         self.facts: list[Fact] = []
         self.values: list[Any] = []
         self._firsts: dict[int, int] = {}
-        self._shadowed: dict[type, frozenset[Any]] = {}
+        self._names: dict[type, tuple[frozenset[Any], list[Any]]] = {}
         self._scope = {
             **private("_dynamo.guards")._get_closure_vars(),
             "L": local,
@@ -95,6 +109,7 @@ class Facts:
             "source": _source,
             "operator": _operator,
             "inputs": _inputs,
+            "defined": _defined,
         }
 
     def add(self, expression: str, how: str, parent: int = -1) -> int:
@@ -124,28 +139,19 @@ class Facts:
     def _text(self, how: str, value: Any) -> str:
         return how and ("missing" if value is _ABSENT else str(getattr(self, how)(value)))
 
-    def text(self, value: str) -> str:
-        return value
+    def text(self, value: object) -> str:
+        return str(value)
 
     def exact(self, value: Any) -> str:
         return self._prints.exact(value)
 
     def whole(self, value: Any) -> str:
         """For what no guard looks at."""
-        if isinstance(value, type):
-            return self._prints.of_class(value)
-        return (
-            self.read(value)
-            if isinstance(value, dict)
-            else f"{self._prints.outline(value)}#{self.read(value)}"
-        )
+        is_large = value is os.environ._data or isinstance(value, type)  # type: ignore[attr-defined]
+        return self.read(value) if is_large else f"{self._prints.outline(value)}#{self.read(value)}"
 
     def size(self, value: Any) -> str:
         return f"of length {len(value)}"
-
-    def shadows(self, names: Mapping[str, Any]) -> str:
-        hidden = self._asked & names.keys() & vars(builtins).keys()
-        return f"hiding the builtins {sorted(name for name in hidden if name[0] != '_')}"
 
     def read(self, value: Any) -> str:
         """What an object is, which of the asked names it has, and which earlier one it also is."""
@@ -153,28 +159,31 @@ class Facts:
         if kind in PLAIN or isinstance(value, types.ModuleType):
             return prints.outline(value if kind not in PLAIN else kind)
         if isinstance(value, type):
-            return prints.of_class(value)
+            registered = self._asked.intersection(map(name_of, _registered(value)))
+            return f"{prints.of_class(value)} {sorted(registered)}"
         if kind is types.MethodType:
             return f"the method {prints.outline(getattr(value.__func__, '__code__', value.__func__))}"
-        what = prints.outline(value.__code__) if kind is types.FunctionType else prints.of_class(kind)
-        if kind is types.BuiltinFunctionType:
-            what = prints.outline(value)
+        is_routine = kind in (types.FunctionType, types.BuiltinFunctionType)
+        what = prints.outline(getattr(value, "__code__", value)) if is_routine else prints.of_class(kind)
         name, _, contents = what.partition("#")
+        return f"{', '.join([name, *self._state(value)])}#{contents}"
+
+    def _state(self, value: Any) -> Iterator[str]:
         if own := self._attributes(value):
-            name += f" with {own}"
-        # Dynamo looks at these directly, and calls `forward` itself if there are none.
-        if isinstance(value, torch.nn.Module) and (
-            hooks := {n: len(d) for n in _HOOKS if (d := vars(value).get(n))}
-        ):
-            name += f" with {hooks}"
-        if isinstance(value, dict | set | frozenset | types.MappingProxyType):
-            keys = dict.keys(value) if isinstance(value, dict) else value
-            asked = filter(self._may_be_asked, keys)
-            name += f" holding {{{', '.join(sorted(map(prints.outline, asked)))}}}"
+            yield f"with {own}"
+        if isinstance(value, torch.nn.Module):
+            # Dynamo looks at these directly, and calls `forward` itself if there are none.
+            for name, hooks in ((name, vars(value).get(name)) for name in _HOOKS):
+                marks = [vars(value).get(name + mark, ()) for mark in ("_with_kwargs", "_always_called")]
+                yield from (f"a hook in {name}{[int(key in each) for each in marks]}" for key in hooks or ())
+        elif isinstance(value, torch.Tensor) and not self._asked.isdisjoint(_HISTORY):
+            yield f"is_leaf={value.is_leaf}, is_view={value._is_view()}, retains_grad={value.retains_grad}"
+        elif isinstance(value, dict | set | frozenset | types.MappingProxyType):
+            keys = filter(self._may_be_asked, dict.keys(value) if isinstance(value, dict) else value)
+            yield f"holding {{{', '.join(sorted(map(self._prints.outline, keys)))}}}"
         number = len(self.values) - 1
         if not isinstance(value, _VALUES) and (first := self._firsts.setdefault(id(value), number)) != number:
-            name += f", one object with what was read as number {first}"
-        return f"{name}#{contents}"
+            yield f"one object with what was read as number {first}"
 
     def _may_be_asked(self, key: Any) -> bool:
         if isinstance(key, type) and not is_fixed(key):  # each import adds some to the registries
@@ -182,16 +191,31 @@ class Facts:
         return type(key) not in KEYS or key in self._asked
 
     def _attributes(self, value: Any) -> list[str]:
-        kind = type(value)
-        if not kind.__dictoffset__:
-            return []
-        if kind not in self._shadowed:
-            members = (
+        """Those of its own that were asked for, or that hide its class's."""
+        if (kind := type(value)) not in self._names:
+            members = [
                 item for each in kind.__mro__ if not is_fixed(each) for item in unpatched(each).items()
-            )
+            ]
             names = (name for name, member in members if not isinstance(member, functools.cached_property))
-            self._shadowed[kind] = self._asked.union(names)
-        return sorted(self._shadowed[kind].intersection(object.__getattribute__(value, "__dict__")))
+            slots = [member for _, member in members if type(member) is types.MemberDescriptorType]
+            self._names[kind] = self._asked.union(names), slots
+        wanted, slots = self._names[kind]
+        found = [
+            *wanted.intersection(object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else ())
+        ]
+        for slot in slots:
+            with suppress(AttributeError):
+                slot.__get__(value)
+                found.append(slot.__name__)
+        return sorted(found)
+
+
+def _registered(kind: Any) -> list[type]:
+    """Its virtual subclasses, and those of the classes that extend it."""
+    if not isinstance(kind, abc.ABCMeta):
+        return []
+    dumps = map(abc._get_dump, (kind, *type.__subclasses__(kind)))  # type: ignore[attr-defined, arg-type]
+    return [found for dump in dumps for reference in dump[0] if (found := reference())]
 
 
 def place_of(facts: Sequence[Fact], number: int) -> str:

@@ -81,7 +81,9 @@ def make_key(
 
 def _extensions() -> dict[str, Any]:
     """Nobody has added to a module that is not imported, and a hit needs none of these."""
-    found: dict[str, Any] = {**overlooked.inductors_extensions()}
+    found: dict[str, Any] = overlooked.inductors_extensions() | overlooked.decompositions(
+        private("_decomp").decomposition_table
+    )
     if module := sys.modules.get("torch._inductor.decomposition"):
         found |= overlooked.decompositions(module.decompositions)
     if module := sys.modules.get("torch._inductor.codegen.common"):

@@ -3,7 +3,6 @@
 They are part of a stored frame's format. Another text for the same object makes every such frame miss.
 """
 
-import abc
 import contextvars
 import enum
 import functools
@@ -131,7 +130,8 @@ class Prints:
             home = value.__globals__.get("__name__")
             return f"{home}.{value.__code__.co_name}()#{digest(self.of_code(value.__code__), *parts)}"
         if isinstance(value, enum.Enum):
-            return f"{name_of(kind)}.{value.name}#{inner(value.value)}"
+            own = {name: each for name, each in vars(value).items() if name[0] != "_"}
+            return f"{name_of(kind)}.{value.name}#{inner((value.value, own))}"
         if isinstance(value, tuple | list | set | frozenset | dict | slice):
             return _joined(value, map(inner, _items(value)))
         if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
@@ -157,8 +157,6 @@ class Prints:
     def _body(self, kind: type) -> list[str]:
         members = {name: value for name, value in unpatched(kind).items() if not _NOTES.fullmatch(str(name))}
         parts = sorted(f"{name} {self.outline(value)}" for name, value in members.items())
-        if isinstance(kind, abc.ABCMeta) and kind.__module__.partition(".")[0] not in sys.stdlib_module_names:
-            parts += sorted(name_of(each()) for each in abc._get_dump(kind)[0])  # type: ignore[attr-defined]
         if node := torch.utils._pytree.SUPPORTED_NODES.get(kind):
             parts.append(self.outline(node))
         return [*parts, *map(self.of_class, (*kind.__bases__, type(kind)))]

@@ -5,6 +5,7 @@ import sys
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ _DERIVED = re.compile(
 )
 _PURE = ("math", "re", "_operator", "torch.fx.experimental.symbolic_shapes")
 _MADE_BY_THE_TRACE = ("CONSTANT", "SYNTHETIC_LOCAL", "TEMP_LOCAL", "EPHEMERAL")
+_HOOKS = re.compile(r"_hooks(_with_kwargs|_always_called)?$")  # dicts whose keys are counters
 _INDEXED = re.compile(r"cuda:\d|index=\d")
 
 
@@ -34,6 +36,9 @@ class Reads:
         self._sources: dict[Any, str] = {}  # each with how to describe it
         self._expressions: dict[str, str] = {}
         self._classes: dict[type, None] = {}
+        self._seen: set[type] = set()
+        self._listed: set[Any] = set()  # the sources of objects whose `__dict__` was used as a whole
+        self._not_global: dict[str, set[str]] = {}  # names, by an expression for their globals
         self._devices: list[Any] = []
         self._found_devices: list[Any] = []  # those that came from a tensor or a variable
         self._is_listing_keys = False
@@ -48,6 +53,8 @@ class Reads:
             "ConstantVariable.__init__": self._constant,
             "ConstantVariable.tp_getattro_impl": self._constant_attribute,
             "PythonModuleVariable.tp_getattro_impl": self._module_attribute,
+            "dicts.SideEffectsProxyDict.__iter__": lambda proxy: self._listed.add(proxy.item.source),
+            "dicts.SideEffectsProxyDict.__len__": lambda proxy: self._listed.add(proxy.item.source),
             "TensorVariable.method_attr_device": lambda of, _: self._found_devices.append(of.device),
             "UserDefinedClassVariable.__init__": lambda _, value, *__, **___: self._class(value),
             "UserDefinedObjectVariable.__init__": lambda _, value, *__, **___: self._class(type(value)),
@@ -56,9 +63,11 @@ class Reads:
             ),
         }
         for place, watcher in watchers.items():
-            owner, name = place.split(".")
-            patches.wrap(getattr(variables, owner), name, partial(self._before, watcher=watcher))
+            owner, _, name = place.rpartition(".")
+            patches.wrap(attrgetter(owner)(variables), name, partial(self._before, watcher=watcher))
         patches.wrap(variables.builder.VariableBuilder, "__call__", self._reading)
+        translator = private("_dynamo.symbolic_convert").InstructionTranslatorBase
+        patches.wrap(translator, "load_builtin", partial(self._before, watcher=self._builtin))
         for kind in (variables.TorchInGraphFunctionVariable, variables.SkipFunctionVariable):
             patches.wrap(kind, "call_function", self._folding)
 
@@ -100,7 +109,7 @@ class Reads:
         if (output := builder.tx.output) is not self._attempt:  # Dynamo has started again
             self._attempt, self._sources = output, {}
         source = builder.source
-        self.asked.add(name_of(value if isinstance(value, type) else type(value)))
+        self._seen.add(value if isinstance(value, type) else type(value))
         if type(value) is torch.device:
             self._found_devices.append(value)
         if source.guard_source.name in _MADE_BY_THE_TRACE:
@@ -109,7 +118,7 @@ class Reads:
         if skips or private("_dynamo.source").is_from_skip_guard_source(source):
             self._sources[source] = "whole"
         elif type(value) not in PLAIN:  # that is guarded if it is used
-            is_hooks = isinstance(value, dict) and source.name.endswith("_hooks")  # their keys are counters
+            is_hooks = isinstance(value, dict) and _HOOKS.search(source.name)
             self._sources.setdefault(source, "size" if is_hooks else "read")
 
     def _constant(self, _: Any, value: Any, **__: Any) -> None:
@@ -119,9 +128,20 @@ class Reads:
             self._devices.append(value)
 
     def _class(self, kind: type) -> None:
-        self.asked.add(name_of(kind))
+        self._seen.add(kind)
         if not (is_fixed(kind) or kind.__module__.startswith(("torch._dynamo", "torch.fx.graph_module"))):
             self._classes[kind] = None
+
+    def _builtin(self, tx: Any, instruction: Any) -> None:
+        name, is_root = tx.f_globals.get("__name__"), tx.f_globals is tx.output.global_scope
+        if is_root or name in sys.modules:
+            self._not_global.setdefault("G" if is_root else f"vars(module({name!r}))", set()).add(
+                instruction.argval
+            )
+
+    def names(self) -> set[Any]:
+        """All that the trace can have looked for, but for the names in its code."""
+        return self.asked | {name_of(base) for kind in self._seen for base in kind.__mro__}
 
     def _module_attribute(self, module: Any, _: Any, name: str) -> None:
         if not (module.source and name in vars(module.value)):
@@ -175,6 +195,10 @@ class Reads:
         for source in (*self._sources, *inputs):
             if facts.is_absent(number := number_of(source)):
                 raise Unstorable(f"{place_of(facts.facts, number)} cannot be read again")
+        for source in filter(self._listed.__contains__, self._sources):
+            facts.add("list(vars((_)))", "text", numbers[source])
+        for namespace, names in self._not_global.items():
+            facts.add(f"defined({namespace}, *{sorted(names)})", "text")
         for expression, how in self._expressions.items():
             facts.add(expression, how)
         self.addresses = set(map(id, facts.values))
@@ -193,7 +217,6 @@ class Reads:
         for name in dict.fromkeys(
             modules[each.co_filename] for each in traced if each.co_filename in modules
         ):
-            facts.add(f"vars(module({name!r}))", "shadows")
             if name.partition(".")[0] not in ("torch", "torchext"):  # the key has torch's digest
                 facts.add(f"source({name!r})", "text")
         for kind in self._classes:

@@ -93,10 +93,9 @@ class Recording:
         root = guarded.guard_manager.root
         steps = self._tape.steps(root, self._local, self._module, prints)
 
-        reads.asked.update(self._tape.keys, *(code.co_names for code in output.traced))
-        facts = Facts(reads.asked, self._local, self._module, prints)
+        asked = reads.names().union(self._tape.keys, *(code.co_names for code in output.traced))
+        facts = Facts(asked, self._local, self._module, prints)
         numbers = reads.add_to(facts, (source for graph in graphs for source in graph.sources))
-        facts.add("G", "shadows")
         prints.of_code(self._code)
         reads.add_code(facts, prints, output.traced)
         for graph in graphs:
@@ -113,7 +112,7 @@ class Recording:
             "installed": installed | {alias: ("module", name) for alias, name in output.imports.items()},
             "steps": steps,
             "state": root.get_local_state(),
-            "asked": sorted(reads.asked - reads.addresses, key=repr),
+            "asked": sorted(asked - reads.addresses, key=repr),
             "facts": facts.facts,
             "device": self._device
             if reads.is_for_one_device or any(each.is_for_one_device for each in graphs)

@@ -126,9 +126,8 @@ class Compilation:
         if not isinstance(error, Unstorable) and needs.LOWERED_GRAPHS.is_available():
             self._stage = "lowered"
             if self._store.packs and not (self._whole.as_stock or self._tunes):
-                self._whole.decisions.times = (
-                    False  # padding comes before the look-up, and would make it miss
-                )
+                # Padding comes before the look-up, and would make it miss.
+                self._whole.decisions.times = False
         if self._policy.runs_backward:
             self._torch.restore_settings()
 
@@ -137,9 +136,8 @@ class Compilation:
             self._try_other_sizes()
             self._may_compile()
             self._start_compile_processes()
-            if (
-                self._strict and self._whole.as_stock
-            ):  # a recording lacks the kernels of a backward that never ran
+            # A recording lacks the kernels of a backward that never ran.
+            if self._strict and self._whole.as_stock:
                 self._torch.restore_settings()
                 raise Unstorable("torch goes on without its cache")
         return result

@@ -20,6 +20,7 @@ from torchext.graphs.cache import Hit, find_again, search
 from torchext.graphs.entry import Entry, Unstorable
 from torchext.graphs.key import GraphKey, Place
 from torchext.graphs.misses import differences, is_fault_of_gpu
+from torchext.inductor import imports
 from torchext.inductor.aot_cache import load_without_graph
 from torchext.inductor.backend import Backend, inductor_settings
 from torchext.inductor.fleet import is_rocm_node, profiles_of_devices
@@ -44,7 +45,7 @@ def patch(patches: Patches, role: Role, log: GraphLog) -> None:
 
         def _compile(*args: Any, **kwargs: Any) -> Any:
             def trace() -> Any:
-                private("_dynamo.repro.after_dynamo")  # which `imports` has put off
+                imports.for_a_trace()
                 return original(*args, **kwargs)
 
             call = signature.bind(*args, **kwargs).arguments

@@ -48,6 +48,11 @@ def patch(patches: Patches) -> None:
     patches.wrap(private("_dynamo.eval_frame"), "get_compiler_fn", later)
 
 
+def for_a_trace() -> None:
+    """Dynamo counts on what this imports."""
+    importlib.import_module("torch._dynamo.repro.after_dynamo")
+
+
 def _submodule(package: str, name: str) -> Any:
     """Torch's code names some without importing them. This stays, since the graphs that were loaded do."""
     if name == "debug" and sys._getframe(1).f_globals["__name__"] == "torch._inductor.output_code":
