@@ -10,6 +10,7 @@ import functools
 import inspect
 import os
 import re
+import sys
 import types
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -147,8 +148,11 @@ class Facts:
 
     def whole(self, value: Any) -> str:
         """For what no guard looks at."""
-        is_large = value is os.environ._data or isinstance(value, type)  # type: ignore[attr-defined]
-        return self.read(value) if is_large else f"{self._prints.outline(value)}#{self.read(value)}"
+        if isinstance(value, type) or value is os.environ._data or value is sys.modules:  # type: ignore[attr-defined]
+            return self.read(value)
+        # A dict's values are read one by one, and its other keys may be a registry's.
+        shown = [key for key in value if type(key) in KEYS] if isinstance(value, dict) else value
+        return f"{self._prints.outline(shown)}#{self.read(value)}"
 
     def size(self, value: Any) -> str:
         return f"of length {len(value)}"
