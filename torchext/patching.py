@@ -1,5 +1,6 @@
 """Patches of torch and Triton: checked, applied together or not at all, and undoable."""
 
+import gc
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -29,6 +30,15 @@ def probing() -> Iterator[None]:
         yield
     except MOVED as error:
         raise lacking(f"{type(error).__name__}: {error}") from error
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    with ExitStack() as stack:
+        if gc.isenabled():
+            gc.disable()
+            stack.callback(gc.enable)
+        yield
 
 
 def expect(what: str, found: object, wanted: object) -> None:

@@ -173,7 +173,7 @@ def test_dynamos_limit_on_recompiles_holds(store):
         (
             "w = nn.Parameter(torch.ones(4)); w.grad = w.data + 1; sgd = torch.optim.SGD([w])",
             "sgd.step()",
-            ".",
+            "which torch.optim.sgd.SGD",
         ),
     ],
 )

@@ -37,7 +37,7 @@ class CalledGraph:
         self.pieces: list[Piece | None] = []
         self.glue: Glue | None = None
         self._device = device
-        applied = transforms(gm, inputs, torch.is_grad_enabled())
+        applied = transforms(gm, inputs, self.operations, torch.is_grad_enabled())
         for node in inspection.all_nodes(gm):
             self._inspect(node, applied)
 

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from torchext.graphs.description import Description
 from torchext.graphs.entry import Unstorable
 from torchext.patching import unpatched
 
@@ -164,8 +165,6 @@ class Prints:
     def _operator(self, value: Any) -> str:
         """The Python behind a custom operator is checked with the graph that calls it."""
         if type(value).__module__.startswith("triton."):
-            from torchext.graphs.description import Description
-
             return f"a {type(value).__name__}#{digest(Description().describe(value))}"
         return f"the operator {getattr(value, '_opoverload', value)}"
 

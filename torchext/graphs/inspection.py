@@ -1,6 +1,7 @@
 """What can be read off a graph as Dynamo hands it over."""
 
 import os
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -76,6 +77,10 @@ def graph_name() -> str:
         code = ([each for each in traced if "/torch/_dynamo/" not in each.co_filename] or traced)[0]
     except (AttributeError, IndexError):
         return "a function"
+    return code_name(code)
+
+
+def code_name(code: types.CodeType) -> str:
     return f"{code.co_name} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
 
 

@@ -143,7 +143,7 @@ def make_key(details: Any, dumps: Callable[[Any], bytes], place: Place, names: S
     if aot_config:
         if getattr(details, "compile_on_one_rank", False):
             raise Opaque("the process groups that compile_on_one_rank puts in it")
-        stage, applied = "graph", transforms(gm, inputs, details.grad_enabled)
+        stage, applied = "graph", transforms(gm, inputs, operations, details.grad_enabled)
         static = [*range(aot_config.num_params_buffers), *(aot_config.static_input_indices or ())]
         parts["autocast"] = overlooked.autocast()
         parts |= overlooked.decompositions(aot_config.decompositions or {})
@@ -198,9 +198,9 @@ def in_the_code(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return {prefix + name: value for name, value in config.items() if not _NOT_IN_THE_CODE.match(name)}
 
 
-def transforms(gm: Any, inputs: Sequence[Any], grad_enabled: bool) -> list[str]:
+def transforms(gm: Any, inputs: Sequence[Any], operations: Sequence[str], grad_enabled: bool) -> list[str]:
     """What AOTAutograd would do to a graph's operators. `Opaque` if it would run what no graph shows."""
-    tensors, operations = list(inspection.all_tensors(gm, inputs)), inspection.operations(gm)
+    tensors = list(inspection.all_tensors(gm, inputs))
     for tensor in filter(private("utils._python_dispatch").is_traceable_wrapper_subclass, tensors):
         raise Opaque(f"how a {type(tensor).__name__} dispatches")
     applies = {

@@ -3,11 +3,12 @@
 On Python 3.14 the last piece's object can be collected while the next compiles, which then fails.
 """
 
-import gc
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
+
+from torchext.patching import without_collections
 
 
 def is_piece() -> bool:
@@ -25,10 +26,5 @@ def as_whole_graph() -> Iterator[None]:
             context.fakify_first_call = True
 
 
-@contextmanager
-def keeping_its_flag() -> Iterator[None]:
-    with ExitStack() as stack:
-        if is_piece() and gc.isenabled():
-            gc.disable()
-            stack.callback(gc.enable)
-        yield
+def keeping_its_flag() -> AbstractContextManager[None]:
+    return without_collections() if is_piece() else nullcontext()

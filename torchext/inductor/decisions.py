@@ -110,7 +110,8 @@ class Decisions:
         return result
 
     def _key(self, *question: object) -> str:
-        return hash_of([question, self._profile.identity, local_software().torch, local_software().triton])
+        software = local_software()
+        return hash_of([question, self._profile.identity, software.torch, software.triton])
 
 
 def _choice(choice: Any) -> str:

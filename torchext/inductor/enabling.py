@@ -8,7 +8,7 @@ from torchext.inductor.role import Role
 from torchext.patching import Patches
 from torchext.serving import hook
 
-_inductors = _dynamos = Patches()
+_inductors, _dynamos = Patches(), Patches()
 
 
 class Hook:

@@ -1,10 +1,7 @@
 """A frame on its way to Dynamo: a look-up in place of the trace, or a trace that is recorded."""
 
-import gc
 import inspect
-import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -18,6 +15,7 @@ from torchext.frames.recording import Recording
 from torchext.frames.stored import StoredFrame
 from torchext.graphs.cache import Hit, find_again, search
 from torchext.graphs.entry import Entry, Unstorable
+from torchext.graphs.inspection import code_name
 from torchext.graphs.key import GraphKey, Place
 from torchext.graphs.misses import differences, is_fault_of_gpu
 from torchext.inductor import imports
@@ -30,7 +28,7 @@ from torchext.job import misses
 from torchext.job.misses import Miss
 from torchext.job.stats import count_hit
 from torchext.needs import private
-from torchext.patching import Patches
+from torchext.patching import Patches, without_collections
 from torchext.serving import hook
 
 if TYPE_CHECKING:
@@ -99,24 +97,23 @@ class _Frame:
         self._call, self._config, self._more = call, config, more
         self._code, self._scopes = call["code"], (call["locals"], call["globals"])
         self._store, self._policy, self._log = server.store, role.value, log
-        self._is_used, self._looks_up = role is Role.NODE, role.value.looks_up_frames and not server.tunes
+        self._is_used, self._looks_up = role is Role.NODE, not (role.value.elsewhere or server.tunes)
         self._place = Place(profiles_of_devices([]), current_device(), form="frames")
-        self._name = (
-            f"{self._code.co_name} ({os.path.basename(self._code.co_filename)}:{self._code.co_firstlineno})"
-        )
+        self._name = code_name(self._code)
         self._nearest: tuple[int, Miss] | None = None
 
     def run(self, trace: Callable[[], Any]) -> Any:
         try:
             module = self._scopes[1].get("__name__", "")
-            with _without_collections():
+            # A look-up makes many objects and no garbage, and a full collection walks all of torch's.
+            with without_collections():
                 key = frame_key.make_key(self._code, module, self._place, self._config, self._more)
         except Exception as error:
             self._refuse(why := f"its key would have to describe {error}")
             return self._trace(trace, self._miss(misses.UNSTORABLE, why))
         miss = None
         if self._looks_up:
-            with _without_collections():
+            with without_collections():
                 found = search(self._store, key, [key], self._place, self._open)
             if isinstance(found, Hit):
                 count_hit("frame", self._name)
@@ -217,15 +214,3 @@ class _Frame:
 
 def current_device() -> int:
     return int(torch.cuda.current_device())
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """A load makes many objects and no garbage, and a full collection walks all of torch's."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
