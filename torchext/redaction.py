@@ -3,8 +3,9 @@
 import re
 from urllib.parse import unquote
 
-_LIKE_A_URL = re.compile(r"(?P<scheme>.*?://|.*?\b(?:https?|s3):/)(?P<rest>.*)", re.DOTALL)  # or mistyped
+_LIKE_A_URL = re.compile(r"(?P<scheme>.*?://|.*?\b(?:https?|s3|oci):/)(?P<rest>.*)", re.DOTALL)  # or mistyped
 _URL_IN_TEXT = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://(?:[^\s/@]*@)?[^\s,]*")  # a password may hold commas
+_CREDENTIALS = re.compile(r"(?:(.*)(@)(?!sha256:))?(.*)", re.DOTALL)  # a registry's digest follows an @ too
 _SECRET_NAME = r"(?i:[\w-]*(?:token|secret|passw(?:or)?d|credentials?|apikey|[_-]key(?:_id)?))"
 
 
@@ -13,18 +14,23 @@ def redact_url(location: str) -> str:
     url = _LIKE_A_URL.fullmatch(location)
     if url is None:
         return location
-    credentials, at, place = url["rest"].rpartition("@")
+    credentials, at, place = _split_credentials(url["rest"])
     if "?" in credentials:
         return f"{url['scheme']}***"
     place, question, _ = place.partition("?")
     return f"{url['scheme']}{'***@' if at else ''}{place}{'?***' if question else ''}"
 
 
+def _split_credentials(rest: str) -> tuple[str, str, str]:
+    credentials, at, place = _CREDENTIALS.findall(rest)[0]
+    return credentials, at, place
+
+
 def redact(text: str, url: str = "") -> str:
     """Without the secrets of its URLs, the value of a word like HF_TOKEN=..., or any spelling of `url`'s."""
     text = _URL_IN_TEXT.sub(lambda found: redact_url(found[0]), text.replace(url, redact_url(url)))
     rest = url.partition("://")[2]
-    user, _, password = rest.rpartition("@")[0].partition(":")
+    user, _, password = _split_credentials(rest)[0].partition(":")
     query = rest.partition("?")[2]
     values = [part.partition("=")[2] or part for part in query.split("&")]
     # Short values, such as dl=1, are no secret, and would match much else.

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from torchext.errors import UsageError
@@ -12,11 +13,23 @@ CACHE_DIR = "TORCHEXT_CACHE_DIR"
 CLANG = "TORCHEXT_CLANG"
 CODEGEN = "TORCHEXT_CODEGEN"
 ENABLE = "TORCHEXT_ENABLE"
+FETCH_TIMEOUT = "TORCHEXT_FETCH_TIMEOUT"
 HIP_LIBRARY = "TORCHEXT_HIP_LIBRARY"
 PACKS = "TORCHEXT_PACKS"
 SKIP_TRACING = "TORCHEXT_SKIP_TRACING"
 STRICT = "TORCHEXT_STRICT"
-VARIABLES = (ARCHS, CACHE_DIR, CLANG, CODEGEN, ENABLE, HIP_LIBRARY, PACKS, SKIP_TRACING, STRICT)
+VARIABLES = (
+    ARCHS,
+    CACHE_DIR,
+    CLANG,
+    CODEGEN,
+    ENABLE,
+    FETCH_TIMEOUT,
+    HIP_LIBRARY,
+    PACKS,
+    SKIP_TRACING,
+    STRICT,
+)
 TUNE = "_TORCHEXT_TUNE"  # `run --tune` sets it
 
 CODEGENS = ("auto", "clang", "triton")
@@ -47,6 +60,15 @@ def cache_dir() -> Path:
     return user_cache_path("torchext")
 
 
+def fetch_timeout(default: float = 1800.0) -> float:
+    """The seconds that a pack's download may take in all, however steadily it comes."""
+    value = text(FETCH_TIMEOUT) or default
+    with suppress(ValueError):
+        if float(value) > 0:
+            return float(value)
+    raise UsageError(f"{FETCH_TIMEOUT} is {value!r}", hint="set it to a number of seconds, such as 3600")
+
+
 def packs() -> list[str]:
     return split_packs(text(PACKS))
 
@@ -54,7 +76,7 @@ def packs() -> list[str]:
 def split_packs(value: str | None) -> list[str]:
     """Paths and URLs, separated by commas. Paths may be separated by colons too, as in PATH."""
     # The pieces of such a URL must not reach a log as paths.
-    if re.search(r"(?:^|[,:\s])(?:https?|s3):/?[^/]*@", value or ""):
+    if re.search(r"(?:^|[,:\s])(?:https?|s3|oci):/?[^/]*@", value or ""):
         raise UsageError(f"a URL in {PACKS} lacks the two slashes after its scheme")
     found: list[str] = []
     # A password may hold commas.

@@ -91,7 +91,7 @@ def test_commands_and_flags():
 
 
 def test_variables():
-    names = "ARCHS CACHE_DIR CLANG CODEGEN ENABLE HIP_LIBRARY PACKS SKIP_TRACING STRICT"
+    names = "ARCHS CACHE_DIR CLANG CODEGEN ENABLE FETCH_TIMEOUT HIP_LIBRARY PACKS SKIP_TRACING STRICT"
     assert list(settings.VARIABLES) == [f"TORCHEXT_{name}" for name in names.split()]
 
 

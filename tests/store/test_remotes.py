@@ -3,25 +3,22 @@ import contextlib
 import hashlib
 import http.server
 import os
-import shutil
 import socket
-import subprocess
 import threading
-import time
 import urllib.request
+from functools import partial
 
 import pytest
 
-from support.stores import TIMEOUT, cli, contents, flip, in_processes, key, make_pack
+from support.remotes import QUOTED, SECRET, free_address, program, served, slow_link, started
+from support.remotes import only_loopback as only_loopback
+from support.stores import cli, contents, flip, in_processes, key, make_pack
 from torchext import settings
-from torchext.errors import PackError, UnsupportedError
+from torchext.errors import PackError, UnsupportedError, UsageError
 from torchext.redaction import redact_url
-from torchext.store import Pack, Store, remote
+from torchext.store import Cache, Pack, Store, remote
 from torchext.store.address import PackAddress
 from torchext.store.locks import Patience
-
-SECRET = "s3cr3t/Pa55+word"
-QUOTED = "s3cr3t%2FPa55%2Bword"
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -48,6 +45,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.wfile.write(server.body)
         elif server.fault == "cut":
             self.wfile.write(server.body[:1000])
+        elif server.fault == "slow":
+            for start in range(0, len(server.body), 100):
+                server.closing.wait(400 / len(server.body))  # four seconds in all
+                self.wfile.write(server.body[start : start + 100])
         elif server.fault == "trickle":
             with contextlib.suppress(OSError):
                 while not server.closing.wait(0.15):
@@ -57,16 +58,6 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.server.body = self.rfile.read(int(self.headers["Content-Length"]))
         self.send_response(201)
         self.end_headers()
-
-
-@pytest.fixture(autouse=True)
-def _only_loopback(monkeypatch, tmp_path):
-    for name in list(os.environ):
-        if name.lower().endswith("_proxy") or name.startswith(("AWS_", "FSSPEC_")):
-            monkeypatch.delenv(name)
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "FSSPEC_CONFIG_DIR", "NETRC"):
-        monkeypatch.setenv(name, str(tmp_path / "none"))
 
 
 @pytest.fixture
@@ -90,10 +81,6 @@ def web(pack):
 @pytest.fixture
 def always_ask(monkeypatch):
     monkeypatch.setattr(remote, "FRESH_SECONDS", 0)
-
-
-def served(url):
-    return contents(Store.open(url, strict=True))
 
 
 def test_a_nodes_ranks_fetch_once(web, pack, monkeypatch):
@@ -137,18 +124,19 @@ def test_an_unwritable_cache_does_not_stop_a_fetch(web, pack):
 @pytest.mark.parametrize(
     ("fault", "patience", "cause"),
     [
-        (404, remote.NODE_PATIENCE, "not found"),
-        (403, remote.NODE_PATIENCE, "403"),
-        ("cut", remote.NODE_PATIENCE, "not completed"),
-        ("altered", remote.NODE_PATIENCE, "altered"),
+        (404, Patience(30, 240), "not found"),
+        (403, Patience(30, 240), "403"),
+        ("cut", Patience(30, 240), "not completed"),
+        ("altered", Patience(30, 240), "altered"),
         ("silent", Patience(2, 60), "no progress for"),
-        ("trickle", Patience(60, 3), "did not finish in 3 s"),
+        ("trickle", Patience(60, 3), "did not finish in 3 s\n  hint: TORCHEXT_FETCH_TIMEOUT"),
     ],
 )
 def test_a_failing_remote_is_waited_for_once_and_leaks_nothing(
     web, cache, monkeypatch, caplog, capfd, fault, patience, cause
 ):
-    monkeypatch.setattr(remote, "NODE_PATIENCE", patience)
+    monkeypatch.setattr(remote, "NODE_SILENCE", patience.silent)
+    monkeypatch.setenv(settings.FETCH_TIMEOUT, str(patience.total))
     if fault == "altered":
         web.body = web.body[:10] + b"!" + web.body[11:]
     else:
@@ -158,13 +146,27 @@ def test_a_failing_remote_is_waited_for_once_and_leaks_nothing(
     assert (store.packs, store.get("kernels", key("a"))) == ((), None)
     assert cause in caplog.text
 
-    with pytest.raises(PackError, match=f"(?s){cause}.*asked again") as raised:
+    with pytest.raises(PackError, match=f"(?s){cause.splitlines()[0]}.*asked again") as raised:
         Store.open(url, strict=True)
     assert not list(cache.path.glob("v1/remotes/*.pack*"))
     written = [f"{path} {path.read_text()}" for path in cache.path.rglob("*") if path.is_file()]
     everything = " ".join([caplog.text, str(raised.value), *capfd.readouterr(), *written])
     assert "s3cr3t" not in everything
     assert "deployer" not in everything
+
+
+def test_the_other_ranks_wait_for_as_long_as_the_download_may_take(web, pack, monkeypatch):
+    web.fault = "slow"
+    monkeypatch.setattr(Cache, "patience", Patience(total=1))
+    assert in_processes(3, lambda _: served(web.url)) == [contents(pack)] * 3
+    assert web.downloads() == 1
+
+
+@pytest.mark.parametrize("value", ["30m", "0", "-1", "nan"])
+def test_a_bound_that_is_no_number_of_seconds_is_named(web, monkeypatch, value):
+    monkeypatch.setenv(settings.FETCH_TIMEOUT, value)
+    with pytest.raises(UsageError, match=f"TORCHEXT_FETCH_TIMEOUT is '{value}'"):
+        served(web.url)
 
 
 def test_a_server_that_is_not_listening_is_named():
@@ -221,11 +223,7 @@ def test_credentials_are_hidden_however_they_are_spelt(url, shown):
 @pytest.fixture
 def s3(tmp_path, monkeypatch):
     """MinIO on loopback, with an empty bucket named fleet."""
-    if not (minio := shutil.which("minio")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs the minio server")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    minio, address = program("minio"), free_address()
     (tmp_path / "data/fleet").mkdir(parents=True)
     quiet = dict.fromkeys(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"], "off")
     account = {"MINIO_ROOT_USER": "deployer", "MINIO_ROOT_PASSWORD": SECRET, "MINIO_CI_CD": "on"}
@@ -233,22 +231,21 @@ def s3(tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "deployer")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
     command = [minio, "server", "--quiet", "--address", address, tmp_path / "data"]
-    with subprocess.Popen(command, env={"HOME": str(tmp_path), **quiet, **account}) as server:
-        try:
-            deadline = time.monotonic() + TIMEOUT
-            while not _is_ready(address):
-                assert server.poll() is None and time.monotonic() < deadline
-                time.sleep(0.1)
-            yield
-        finally:
-            server.kill()
+    is_ready = partial(urllib.request.urlopen, f"http://{address}/minio/health/cluster", timeout=5)
+    with started(command, is_ready, env={"HOME": str(tmp_path), **quiet, **account}):
+        yield address
 
 
-def _is_ready(address):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with contextlib.suppress(OSError), opener.open(f"http://{address}/minio/health/cluster", timeout=5):
-        return True
-    return False
+@pytest.mark.long
+def test_a_large_pack_on_a_slow_link_to_s3_is_waited_for(s3, tmp_path, capsys, monkeypatch, caplog):
+    pack = Pack(make_pack(tmp_path / "p", more=[("helpers", key(0), os.urandom(60 << 20))]))
+    monkeypatch.setattr(remote, "NODE_SILENCE", 3)
+    monkeypatch.setattr(remote, "_COMMAND_PATIENCE", Patience(3, 120))
+    with slow_link(s3, 8 << 20) as near:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{near}")
+        assert cli(capsys, "pack", "push", pack.path, "s3://fleet/big.pack")[0] == 0
+        assert served("s3://fleet/big.pack") == contents(pack)
+    assert "still fetching s3://fleet/big.pack" in caplog.text
 
 
 def test_a_pack_travels_through_a_real_s3_server(s3, pack, tmp_path, capsys, monkeypatch):

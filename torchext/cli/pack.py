@@ -12,7 +12,7 @@ from torchext.progress import Progress
 from torchext.store import Pack
 from torchext.store.address import PackAddress
 from torchext.store.entry import KERNELS
-from torchext.store.remote import copy_pack
+from torchext.store.remote import pull, push
 from torchext.store.writing import merge_packs, thin_pack
 from torchext.targets import parse_archs, targets_of
 
@@ -34,7 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     push = action("push", "check a pack and upload it")
     push.add_argument("pack", metavar="PACK")
-    push.add_argument("url", metavar="URL", help="one that ends in / gets the pack's file name")
+    push.add_argument(
+        "url",
+        metavar="URL",
+        help="oci://REGISTRY/NAME:TAG, s3://..., https://...; a final / gets the file's name",
+    )
 
     pull = action("pull", "download a pack and check it")
     pull.add_argument("url", metavar="URL", help="add #sha256=DIGEST to accept only that pack")
@@ -60,13 +64,19 @@ def _thin(args: argparse.Namespace, progress: Progress) -> Result:
 def _push(args: argparse.Namespace, progress: Progress) -> Result:
     source = PackAddress(_local(args.pack))
     destination = _inside(PackAddress.parse(args.url), source.location)
-    return _report(copy_pack(source, destination, progress), destination.name)
+    pack, digest = push(source, destination, progress)
+    report = _report(pack, destination.name)
+    if not (oci := destination.oci):
+        return report
+    pinned = f"oci://{oci.registry}/{oci.repository}@{digest}"
+    return Result({**report.document, "pinned": pinned}, [*report.lines, f"pinned: {pinned}"])
 
 
 def _pull(args: argparse.Namespace, progress: Progress) -> Result:
     source = PackAddress.parse(args.url)
-    destination = _inside(PackAddress(_local(args.output or ".")), source.name)
-    return _report(copy_pack(source, destination, progress), destination.name)
+    name = f"{source.oci.repository.removesuffix('.pack')}.pack" if source.oci else source.name
+    destination = _inside(PackAddress(_local(args.output or ".")), name)
+    return _report(pull(source, destination, progress), destination.name)
 
 
 def _local(name: str) -> str:

@@ -88,6 +88,7 @@ def find_settings() -> list[Setting]:
         settings.CLANG: path(settings.CLANG),
         settings.CODEGEN: settings.codegen,
         settings.ENABLE: switch(settings.ENABLE),
+        settings.FETCH_TIMEOUT: lambda: f"{settings.fetch_timeout():g} s",
         settings.HIP_LIBRARY: path(settings.HIP_LIBRARY),
         settings.PACKS: lambda: ",".join(map(redact_url, settings.packs())) or "none",
         settings.SKIP_TRACING: switch(settings.SKIP_TRACING),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import unquote
 
 from torchext.errors import UsageError
@@ -12,6 +12,22 @@ from torchext.redaction import redact_url
 from torchext.store import entry
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+_OCI = re.compile(
+    r"(?i:oci)://(?:(?P<user>[^:/]*):(?P<password>[^/]*)@)?"
+    r"(?P<registry>(?:[A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9A-Fa-f:]+\])(?::[0-9]+)?)"
+    r"(?P<repository>(?:/[a-z0-9]+(?:(?:\.|__?|-+)[a-z0-9]+)*)+)"
+    r"(?::(?P<tag>\w[\w.-]{0,127}))?(?:@(?P<digest>sha256:[0-9a-f]{64}))?",
+    re.ASCII,
+)
+
+
+@dataclass(frozen=True)
+class OciReference:
+    registry: str
+    repository: str
+    tag: str
+    digest: str | None  # of the manifest; it wins over the tag
+    account: tuple[str, str] | None = field(repr=False)
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,6 +54,23 @@ class PackAddress:
     @property
     def is_remote(self) -> bool:
         return _SCHEME.match(self.location) is not None
+
+    @property
+    def oci(self) -> OciReference | None:
+        if not self.location.lower().startswith("oci://"):
+            return None
+        if not (parts := _OCI.fullmatch(self.location)):
+            raise UsageError(
+                f"{self.name} does not name a pack in a registry",
+                hint="write oci://REGISTRY/NAME:TAG or oci://REGISTRY/NAME@sha256:DIGEST; NAME is lower-case",
+            )
+        account = (unquote(parts["user"]), unquote(parts["password"])) if parts["user"] else None
+        repository, tag = parts["repository"][1:], parts["tag"] or "latest"
+        return OciReference(parts["registry"], repository, tag, parts["digest"], account)
+
+    @property
+    def is_pinned(self) -> bool:
+        return bool(self.sha256 or (self.oci and self.oci.digest))
 
     @property
     def name(self) -> str:

@@ -11,6 +11,7 @@ import os
 import stat
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from torchext import files
@@ -108,9 +109,9 @@ class Cache:
             raise carrier.args[0] from None
 
     @contextlib.contextmanager
-    def lock(self, name: str) -> Iterator[None]:
-        """Let one process work while the others wait, within `patience`. Not re-entrant."""
-        with self._hold(name, self.patience, wait=True):
+    def lock(self, name: str, longer: float = 0.0) -> Iterator[None]:
+        """Let one process work while the others wait, for `longer` beyond `patience`. Not re-entrant."""
+        with self._hold(name, replace(self.patience, total=self.patience.total + longer), wait=True):
             yield
 
     @contextlib.contextmanager

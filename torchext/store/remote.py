@@ -13,11 +13,11 @@ import logging
 import os
 import shutil
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from torchext import files
+from torchext import files, settings
 from torchext.errors import PackError, TorchextError, UsageError
 from torchext.progress import Progress
 from torchext.store.address import PackAddress
@@ -28,8 +28,8 @@ from torchext.store.pack import Pack
 from torchext.store.transfer import download, transfer, upload
 from torchext.store.writing import output_path
 
-NODE_PATIENCE = Patience(silent=30.0, total=240.0)  # within what the other ranks wait for the lock
-COMMAND_PATIENCE = Patience(silent=120.0, total=6 * 3600.0)
+NODE_SILENCE = 30.0  # seconds without a byte, after which a transfer counts as stalled
+_COMMAND_PATIENCE = Patience(silent=120.0, total=6 * 3600.0)
 FRESH_SECONDS = 60.0  # an answer, good or bad, stands this long, so that a node's ranks ask once
 
 _log = logging.getLogger("torchext")
@@ -43,6 +43,18 @@ class _Copy(Pack):
     def _note_damage(self, kind: str, key: str) -> None:
         super()._note_damage(kind, key)
         files.discard(self.path)  # the next process fetches it again
+
+
+class _Waiting(Progress):
+    """A node that waits long says what for."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._said = name, time.monotonic()
+
+    def update(self, task: str, done: int, total: int | None = None) -> None:
+        if time.monotonic() - self._said > NODE_SILENCE:
+            self._said = time.monotonic()
+            _log.warning("torchext: still fetching %s: %d of %s bytes", self._name, done, total or "its")
 
 
 @dataclass(frozen=True)
@@ -63,6 +75,10 @@ class _Mirror:
         self.source, self.cache = source, cache
         self.key = hashlib.sha256(os.fsencode(f"{source.location}#{source.sha256}")).hexdigest()
         self._pack_name = f"{source.sha256 or self.key}.pack"
+
+    def lock(self, patience: Patience) -> contextlib.AbstractContextManager[None]:
+        """The other ranks wait for as long as the download may take."""
+        return self.cache.lock(f"remote {self.source.sha256 or self.key}", longer=patience.total)
 
     def copy(self) -> Pack | None:
         for directory in self.cache.directories():
@@ -85,7 +101,7 @@ class _Mirror:
     def settled(self) -> Pack | None:
         """The pack, if there is no need to ask the remote. Raises a failure that is still fresh."""
         copy, answer = self.copy(), self.answer()
-        if copy and (self.source.sha256 or answer.is_fresh):
+        if copy and (self.source.is_pinned or answer.is_fresh):
             return copy
         if answer.is_fresh and answer.error:
             raise PackError(str(answer.error), hint=f"it is asked again after {FRESH_SECONDS:g} s")
@@ -117,7 +133,7 @@ class _Mirror:
         self, directory: Directory, known: str | None, patience: Patience
     ) -> tuple[Pack | None, str | None]:
         path = directory.make(directory.root / REMOTES) / self._pack_name
-        pack, version = _receive(self.source, path, known, patience)
+        pack, version = _receive(self.source, path, known, patience, _Waiting(self.source.name))
         if pack is None:
             return None, version
         for other in self.cache.directories():
@@ -139,9 +155,10 @@ def fetch(source: PackAddress, cache: Cache) -> Pack:
     mirror = _Mirror(source, cache)
     if pack := mirror.settled():
         return pack
-    with cache.lock(f"remote {source.sha256 or mirror.key}"):
+    patience = Patience(NODE_SILENCE, settings.fetch_timeout())
+    with mirror.lock(patience):
         try:
-            return mirror.settled() or mirror.refresh(NODE_PATIENCE)
+            return mirror.settled() or mirror.refresh(patience)
         except TorchextError as error:
             if (pack := mirror.copy()) is None:
                 raise
@@ -151,27 +168,35 @@ def fetch(source: PackAddress, cache: Cache) -> Pack:
 
 def fetch_current(source: PackAddress, cache: Cache) -> Pack:
     """The pack for a command, which must report on what the remote holds now."""
-    mirror = _Mirror(source, cache)
-    with cache.lock(f"remote {source.sha256 or mirror.key}"):
-        return mirror.refresh(COMMAND_PATIENCE)
+    mirror, patience = _Mirror(source, cache), _patience_of_a_command()
+    with mirror.lock(patience):
+        return mirror.refresh(patience)
 
 
-def copy_pack(source: PackAddress, destination: PackAddress, progress: Progress | None = None) -> Pack:
-    """Push or pull, checking the whole pack. Returns the local one."""
-    if source.is_remote and destination.is_remote:
-        raise UsageError("a pack is not copied from one URL to another", hint="pull it, then push it")
-    if destination.is_remote:
-        pack = _checked(Path(source.location), source)
-        pack.check_pin(destination)
-        transfer("push to", destination, partial(upload, pack.path), COMMAND_PATIENCE, progress)
-        return pack
+def _patience_of_a_command() -> Patience:
+    return replace(_COMMAND_PATIENCE, total=settings.fetch_timeout(_COMMAND_PATIENCE.total))
+
+
+def push(source: PackAddress, destination: PackAddress, progress: Progress) -> tuple[Pack, str | None]:
+    """Check a local pack whole, and send it. Returns it, and the digest by which a registry knows it."""
+    if destination.oci and destination.oci.digest:
+        raise UsageError(f"{destination.name} names a digest", hint="push to a tag, which prints the digest")
+    if not destination.is_remote:
+        return pull(source, destination, progress), None
+    pack = _checked(Path(source.location), source)
+    pack.check_pin(destination)
+    return pack, transfer("push to", destination, partial(upload, pack.path), _COMMAND_PATIENCE, progress)
+
+
+def pull(source: PackAddress, destination: PackAddress, progress: Progress) -> Pack:
+    """Make a local copy, checked whole."""
     with output_path(destination.location) as path:
-        _receive(source, path, None, COMMAND_PATIENCE, progress)
+        _receive(source, path, None, _patience_of_a_command(), progress)
         return Pack(path)
 
 
 def _receive(
-    source: PackAddress, path: Path, known: str | None, patience: Patience, progress: Progress | None = None
+    source: PackAddress, path: Path, known: str | None, patience: Patience, progress: Progress
 ) -> tuple[Pack | None, str | None]:
     """Replace `path` with a checked copy of `source`, unless that still has the `known` version."""
     version = None

@@ -4,15 +4,20 @@ A child can be stopped at a deadline whatever its library is waiting for, and it
 loop and a cloud SDK out of the user's process, which may fork later.
 """
 
+import ctypes
 import errno
 import os
+import socket
+import struct
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from torchext.errors import BuildError, PackError, UnsupportedError
+from torchext import settings
+from torchext.errors import BuildError, PackError, TorchextError, UnsupportedError
 from torchext.processes import Child, send
 from torchext.progress import Progress
 from torchext.redaction import redact
@@ -22,73 +27,111 @@ from torchext.store.locks import Patience
 _MAX_BYTES = 64 << 30
 _VERSION_FIELDS = ("ETag", "etag", "generation", "Last-Modified", "LastModified", "mtime")
 
-Move = Callable[[Any, str, Any], Any]  # takes the file system, the path on it and fsspec's callback
+# Linux's struct tcp_info, up to the bytes that the peer has acknowledged and those that have arrived.
+_TCP_INFO = struct.Struct("120xQQ")
+_PACKAGES = "torchext's `remote` extra has those for HTTP, S3 and OCI; fsspec's manual lists the others"
+
+Move = Callable[[PackAddress, Any], Any]  # also takes fsspec's callback
 
 
-def transfer(
-    action: str, address: PackAddress, move: Move, patience: Patience, progress: Progress | None
-) -> Any:
+def transfer(action: str, address: PackAddress, move: Move, patience: Patience, progress: Progress) -> Any:
     """What `move` returns. `action` words a failure, and a full disk raises OSError."""
-    failure, shown = f"cannot {action} {address.name}", progress or Progress()
+    failure, deadline = f"cannot {action} {address.name}", time.monotonic() + patience.total
     try:
         with Child("the transfer", quote=lambda _: []) as child:  # libraries log URLs whole
             result = child.start(scratch=False).call(
-                _move, move, address.location, failure,
-                on_message=lambda counts: shown.update("bytes", *counts), **vars(patience),
+                _move, move, address, failure,
+                on_message=lambda counts: progress.update("bytes", *counts), **vars(patience),
             )  # fmt: skip
     except (BuildError, OSError) as error:
         cause = error.message if isinstance(error, BuildError) else str(error)
-        raise PackError(failure, evidence=[redact(cause, address.location)]) from None
+        is_late = action == "fetch" and time.monotonic() >= deadline
+        hint = f"{settings.FETCH_TIMEOUT} sets that bound, in seconds" if is_late else None
+        raise PackError(failure, evidence=[redact(cause, address.location)], hint=hint) from None
     if isinstance(result, OSError):
         raise result
     return result
 
 
-def download(file: str, known: str | None, system: Any, path: str, callback: Any) -> tuple[bool, str | None]:
+def download(file: str, known: str | None, address: PackAddress, callback: Any) -> tuple[bool, str | None]:
     """Fetch unless the remote's version is `known`. Returns whether it did, and that version."""
+    if reference := address.oci:
+        from torchext.store import registry
+
+        return registry.pull(reference, file, known, callback)
+    system, path = _open(address.location)
     version = _version(system, path)
     if changed := version is None or version != known:
-        system.get_file(path, file, callback=callback)
+        # Otherwise s3fs holds up to ten parts of 50 MiB in memory, and counts none until it has them all.
+        streaming = {"max_concurrency": 1} if "s3" in system.protocol else {}
+        system.get_file(path, file, callback=callback, **streaming)
     return changed, version
 
 
-def upload(file: Path, system: Any, path: str, callback: Any) -> None:
+def upload(file: Path, address: PackAddress, callback: Any) -> str | None:
+    """Returns a registry's digest for it."""
+    if reference := address.oci:
+        from torchext.store import registry
+
+        return registry.push(reference, file)
+    system, path = _open(address.location)
     # Without a length the body is sent in chunks, which object stores refuse.
     http = {"method": "put", "headers": {"Content-Length": str(os.path.getsize(file))}}
     system.put_file(
         str(file), path, callback=callback, **(http if path.startswith(("http:", "https:")) else {})
     )
+    return None
 
 
-def _move(move: Move, url: str, failure: str) -> Any:
+def _move(move: Move, address: PackAddress, failure: str) -> Any:
     try:
-        return move(*_open(url), _reporter())
+        return move(address, _reporter())
+    except TorchextError as error:
+        evidence = [redact(line, address.location) for line in (error.message, *error.evidence)]
+        raise type(error)(failure, evidence=evidence, hint=error.hint) from None
     except Exception as error:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             return OSError(error.errno, os.strerror(error.errno))
         kind = "not found" if isinstance(error, FileNotFoundError) else type(error).__name__
-        evidence = [redact(f"{kind}: {error}", url)]
-        if not isinstance(error, ImportError):
-            raise PackError(failure, evidence=evidence) from None
-        hint = "HTTP needs `pip install aiohttp`, and S3 `pip install s3fs`; fsspec's manual lists the others"
-        raise UnsupportedError(failure, evidence=evidence, hint=hint) from None
+        evidence = [redact(f"{kind}: {error}", address.location)]
+        if isinstance(error, ImportError):
+            raise UnsupportedError(
+                failure, evidence=evidence, hint=f"it needs a package; {_PACKAGES}"
+            ) from None
+        raise PackError(failure, evidence=evidence) from None
 
 
 def _reporter() -> Any:
+    """A callback, whose counts go to the parent as signs of life for as long as bytes move.
+
+    Libraries call it once a part, or never, so the kernel's counts for our connections are watched too.
+    """
     import fsspec
 
-    said = 0.0
-
-    def report(size: int | None, value: int, **_: Any) -> None:
-        nonlocal said
+    def limit(size: int | None, value: int, **_: Any) -> None:
         if max(value, size or 0) > _MAX_BYTES:
             raise ValueError(f"it is larger than the limit of {_MAX_BYTES:,} bytes")
-        if time.monotonic() - said > 0.1:
-            said = time.monotonic()
-            send((value, size))
 
-    report(None, 0)
-    return fsspec.Callback(hooks={"report": report})
+    def watch() -> None:
+        last = None
+        while True:
+            if last != (last := (callback.value, _traffic())):
+                send((callback.value, callback.size))
+            time.sleep(0.1)
+
+    callback = fsspec.Callback(hooks={"limit": limit})
+    threading.Thread(target=watch, daemon=True).start()
+    return callback
+
+
+def _traffic() -> int:
+    """The bytes that this process's open TCP connections have carried."""
+    total, ask = 0, ctypes.CDLL(None).getsockopt  # the socket module would have to own each descriptor
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        info, size = ctypes.create_string_buffer(_TCP_INFO.size), ctypes.c_uint(_TCP_INFO.size)
+        ask(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size))
+        total += sum(_TCP_INFO.unpack(info.raw))
+    return total
 
 
 def _open(url: str) -> tuple[Any, str]:

@@ -10,8 +10,8 @@ import torchext
 from torchext.errors import UnsupportedError
 
 _DISTRIBUTION = "torchext-multiarch"
-# Any Python that trains has its own torch and numpy, which must stay. Only `torchext wheel` uses httpx.
-_LEFT_OUT = {"torch", "numpy", "httpx"}
+# Any Python that trains has its own torch and numpy, which must stay. Only our commands use the others.
+_LEFT_OUT = {"torch", "numpy", "httpx", "prometheus-client"}
 
 
 def find_payload() -> dict[str, str | Path]:

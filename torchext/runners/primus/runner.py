@@ -167,6 +167,7 @@ def _carry_settings(plan: Plan, job: Job, experiment: Experiment) -> None:
         plan.set(settings.CACHE_DIR, cache, "a cache inside the container would be lost with it")
     # TORCHEXT_CLANG and TORCHEXT_HIP_LIBRARY name this machine's files, and an image has its own.
     names = [settings.ARCHS, settings.CODEGEN, settings.SKIP_TRACING, settings.STRICT, settings.TUNE]
+    names += [settings.FETCH_TIMEOUT]
     names += [] if launch.is_remote(job) else ["HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"]
     for name in names:
         if name not in plan.variables and (value := system.setting(name)):
