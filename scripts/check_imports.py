@@ -40,6 +40,7 @@ LAYERS = (
         "runners",
         "building",
         "_backend",
+        "contents",
         "wheels",
         "doctor",
         "cli",

@@ -43,18 +43,19 @@ MODEL = (
     "--steps --idle --nnodes --nproc-per-node --gpus --ranks --allow-writes --any-size --log"
 )
 FLAGS = {
-    "build": f"--arch -o --output --codegen -j --jobs --ray --shard {MODEL} --lds --wave-size",
-    "verify": f"--arch {MODEL}",
+    "build": f"--arch -o --output --codegen -j --jobs --ray --shard --like {MODEL} --lds --wave-size",
+    "verify": f"--arch --like {MODEL}",
     "inspect": "--arch --kernel --asm --extract",
     "doctor": "--run --write-profile",
     "cache stats": "",
     "cache prune": "--max-size --save",
     "cache clear": "",
+    "pack diff": "",
     "pack merge": "-o --output",
     "pack thin": "--arch -o --output",
     "pack push": "",
     "pack pull": "-o --output",
-    "run": "--pack --strict --skip-tracing --tune --dry-run --arch --gpus --log --no-log",
+    "run": "--pack --strict --skip-tracing --tune --metrics --dry-run --arch --gpus --log --no-log",
     "wheel": "--install --build --index --python --arch --timeout",
 }
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from support.launching import TORCHEXT, document, node, torchext, write_program
+from support.stores import make_pack
 from torchext import runners
 from torchext.cli.main import main
 from torchext.errors import TorchextError, UnsupportedError, UsageError
@@ -252,3 +253,22 @@ def test_another_package_adds_a_runner_by_entry_point(tmp_path):
     broken = torchext("run", "broken", env=environ)
     assert broken.returncode == 3
     assert "No module named 'gone'" in broken.stderr
+
+
+def test_a_plan_says_which_pack_lacks_its_gpu(tmp_path):
+    old, new = (make_pack(tmp_path / gpu, profiles=[gpu]) for gpu in ("mi250", "mi300x"))
+
+    def plan(gpu, *packs):
+        return runners.plan("command", ["true"], packs=packs, system=runners.detect(gpu))
+
+    assert (plan("mi325x", new).notes, plan("mi325x", new).warnings) == ([], [])
+    both = plan("mi300x", old, new)
+    assert (both.notes, both.warnings) == ([f"{old} lacks mi300x: it was built for mi250"], [])
+    shown = torchext("run", "--dry-run", "--arch", "mi300x-cpx", "--pack", new, "--", "true").stdout
+    assert f"{new} lacks mi300x-cpx" in shown
+    assert "torchext build --like PACK --arch mi300x-cpx -o PACK" in shown
+    remote = plan("mi300x", old, "oci://me:s3cr3t@127.0.0.1:1/job")
+    assert remote.warnings == []
+    assert "`torchext verify oci://***@127.0.0.1:1/job --arch mi300x`" in remote.notes[1]
+    with pytest.raises(UsageError, match="does not name a pack in a registry"):
+        plan("mi300x", "oci://job")

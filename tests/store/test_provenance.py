@@ -79,7 +79,7 @@ def test_the_record_holds_the_flags_and_no_secret_address_or_path_that_was_not_t
     source = parse_source(make, SourceOptions.parse(train=True, autocast="bf16", options=options))
     source = replace(source, kind="file", location=__file__, is_typed=False)
     assert contribution_of(source).label == (
-        "test_provenance.py:make --train --autocast bfloat16 --option=n=2 --option=pass=function "
+        "test_provenance.py:make --train --autocast bfloat16 --option=n=2 '--option=pass=<function>' "
         "'--option=upload_token=***' '--option=url=https://***@example.org/a'"
     )
 

@@ -42,24 +42,28 @@ def prebuild(
         parsed = Command.parse(source, **options)
     else:
         parsed = parse_source(source, SourceOptions.parse(**options))  # type: ignore[arg-type]
-    return build(parsed, fleet(archs), output, codegen=codegen, jobs=jobs)
+    return build([(parsed, fleet(archs))], output, codegen=codegen, jobs=jobs)
 
 
-def build(source: Source, profiles: Sequence[Profile], output: Output, **how: Any) -> BuildReport:
-    """The stages of a build. `how` is as for `BuildSession`."""
+def build(parts: Sequence[tuple[Source, Sequence[Profile]]], output: Output, **how: Any) -> BuildReport:
+    """The stages of a build, of each source for its profiles. `how` is as for `BuildSession`.
+
+    A pack or a cache comes alone. The output is written once, so it gains all of the sources or none.
+    """
+    first, profiles = parts[0][0], list(dict.fromkeys(profile for _, own in parts for profile in own))
     check_software(profiles)
     if output is not None:
         check_output(output, local_software())
-    with BuildSession(_open_store(source, output), **how) as session:
-        _submit_kernels(session, source, profiles, output)  # they are compiled as they come
+    with BuildSession(_open_store(first, output), **how) as session:
+        for source, own in parts:
+            session.source = contribution_of(source)
+            _submit_kernels(session, source, own, output)  # they are compiled as they come
         for run in session.runs:
             if not run.fits:
                 warnings.warn(run.shortage, stacklevel=2)
             for note in filter(None, [None if run.fits else run.shortage, run.omission]):
                 session.note(note)
-        return session.finish(
-            output, profiles, source if isinstance(source, Pack) else None, contribution_of(source)
-        )
+        return session.finish(output, profiles, first if isinstance(first, Pack) else None)
 
 
 def check_software(profiles: Sequence[Profile]) -> None:

@@ -5,7 +5,6 @@ import os
 import re
 import threading
 import time
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -74,6 +73,7 @@ class BuildSession:
         self.codegen = codegen if isinstance(codegen, Codegen) else choose_codegen(codegen)
         self.progress = progress or Progress()
         self.jobs = jobs or usable_cores()
+        self.source: Contribution | None = None  # that is being built
         self.runs: list[RunReport] = []
         self.log: Path | None = None
         self.traced: set[str] = set()
@@ -88,9 +88,7 @@ class BuildSession:
         self._notes: set[str] = set()
         self._failures: list[tuple[str, str, TorchextError]] = []
         self._left_out: set[tuple[str, str]] = set()
-        self._kernels_of: dict[Profile, set[str]] = defaultdict(set)  # of all shards
-        self._graphs_of: dict[Profile, set[str]] = defaultdict(set)
-        self._unstored = Counter[Profile]()
+        self._contributions: list[Contribution] = []
         self._wants_helper = False
         self._done = self._total = 0
 
@@ -137,12 +135,13 @@ class BuildSession:
             self._included.add((kind, key))
 
     def credit(
-        self, profile: Profile, kernels: Iterable[str] = (), graphs: Iterable[str] = (), unstored: int = 0
+        self, profile: Profile, kernels: Iterable[str], graphs: Iterable[str] = (), **more: Any
     ) -> None:
-        """For the pack's record of this build: the keys that the source gave `profile`."""
-        self._kernels_of[profile].update(kernels)
-        self._graphs_of[profile].update(graphs)
-        self._unstored[profile] += unstored
+        """For the pack's record of this build: the keys that the source gave `profile`, in all shards."""
+        if self.source:
+            keys = {"graphs": listing(graphs), "kernels": listing(kernels), **more}
+            shards = unfinished([self._shard] if self._shard else [])
+            self._contributions.append(replace(self.source, profile=profile.identity, shards=shards, **keys))
 
     def include_helper(self) -> None:
         """Start on Triton's C helper now, while there may be an idle core. `finish` does it otherwise."""
@@ -167,7 +166,6 @@ class BuildSession:
         output: str | os.PathLike[str] | None,
         profiles: Sequence[Profile],
         base: Pack | None = None,
-        source: Contribution | None = None,
     ) -> BuildReport:
         """Wait, then write the pack `output` or add to it. It also gets all that `base` holds."""
         if output is not None and any(kernel.has_recipe for kernel in self._kernels.values()):
@@ -182,7 +180,7 @@ class BuildSession:
                 extend=True,
                 shard=self._shard,
                 lacking=self._left_out,
-                contributions=self._contributions(source) if source else (),
+                contributions=self._contributions,
                 fuse=self.codegen.fuse,
             )
             if base and not os.path.samefile(base.path, os.path.expanduser(output)):
@@ -204,17 +202,6 @@ class BuildSession:
             traced=tuple(sorted(self.traced)),
             untimed=tuple(sorted(self.untimed)),
         )
-
-    def _contributions(self, source: Contribution) -> Iterator[Contribution]:
-        for profile, kernels in self._kernels_of.items():
-            yield replace(
-                source,
-                profile=profile.identity,
-                graphs=listing(self._graphs_of[profile]),
-                kernels=listing(kernels),
-                unstored=self._unstored[profile],
-                shards=unfinished([self._shard] if self._shard else []),
-            )
 
     def _build(self, recipe: Recipe, targets: list[str], recorded: bool) -> None:
         builder = functools.partial(self._pool.call, ensuring.build_here)

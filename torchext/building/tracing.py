@@ -99,9 +99,8 @@ class _Collector:
             for kind, key in entries:
                 session.include(kind, key)
             recipes = [recipe.key for kernel in kernels.values() for recipe in kernel.recipes]
-            session.credit(
-                profile, recipes, [key for kind, key in entries if kind.startswith("graphs/")], len(refusals)
-            )
+            graphs = [key for kind, key in entries if kind.startswith("graphs/")]
+            session.credit(profile, recipes, graphs, unstored=len(refusals), peak_memory=run.peak_memory)
             session.runs.append(run)
             for note in (*(f"{note} (a run on one node records the rest)" for note in notes), *refusals):
                 session.note(note)

@@ -15,13 +15,15 @@ from torchext.building.prebuild import build
 from torchext.building.report import BuildReport, RunReport
 from torchext.building.sources import Source
 from torchext.cli.display import show_progress
+from torchext.cli.like import open_like, profiles_of, read_like
 from torchext.cli.result import Result, size, table
-from torchext.cli.source_options import add_source_options, command_of, source_options
+from torchext.cli.source_options import add_like, add_source_options, command_of, source_options
 from torchext.compiler.foreign_ir import ForeignIr
 from torchext.errors import UsageError
 from torchext.inductor.fleet import fleet
 from torchext.store import open_tier
 from torchext.store.writing import output_path
+from torchext.targets import Profile
 from torchext.workloads import SourceOptions, parse_source
 
 _NOTES_SHOWN = 20
@@ -30,7 +32,7 @@ _LONGEST_NAME = 60
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [OPTION ...] (SOURCE | -- COMMAND ...)"
+    parser.usage = "%(prog)s [OPTION ...] (SOURCE | --like PACK | -- COMMAND ...)"
     add = parser.add_argument
     add(
         "source",
@@ -51,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-j", "--jobs", type=int, metavar="N", help="compile processes (default: one a core)")
     add("--ray", metavar="ADDRESS", help="compile on this Ray cluster")
     add("--shard", type=_shard, metavar="I/N", help="build part I of N, counted from 0, for `pack merge`")
+    add_like(parser)
     add_source_options(parser)
     add = parser.add_argument_group(".ll sources").add_argument
     add("--lds", type=int, metavar="BYTES", help="the dynamic LDS that a launch must give")
@@ -58,13 +61,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Result:
-    profiles, source = fleet(args.arch), _source(args)
+    parts: Sequence[tuple[Source, Sequence[Profile]]]
+    if args.like is None:
+        profiles, left_out = fleet(args.arch), list[str]()
+        parts = [(_source(args), profiles)]
+    else:
+        pack = open_like(args)
+        profiles = fleet(args.arch) if args.arch else profiles_of(pack)
+        parts, left_out = read_like(pack, profiles, args)
     as_bundle = bool(args.output) and args.output.lower().endswith(".hipfb")
-    if as_bundle and not isinstance(source, ForeignIr):
+    if as_bundle and not isinstance(parts[0][0], ForeignIr):
         raise UsageError("a .hipfb file holds one kernel", hint="write a pack, such as model.pack")
     how = {name: getattr(args, name) for name in ("codegen", "jobs", "ray", "shard")}
     with show_progress() as progress:
-        report = build(source, profiles, None if as_bundle else args.output, progress=progress, **how)
+        report = build(parts, None if as_bundle else args.output, progress=progress, **how)
+    report = replace(report, notes=(*(f"no source gives {what} again" for what in left_out), *report.notes))
     if as_bundle:  # its slices are in the cache now
         given = {"lds": args.lds, "wave_size": args.wave_size, "codegen": args.codegen}
         with output_path(args.output) as path:

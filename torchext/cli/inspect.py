@@ -11,9 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from torchext import files
-from torchext.bundle import MAX_BYTES, Bundle, CodeObject, Slice
-from torchext.cli.result import Result, size, table
+from torchext.bundle import MAX_BYTES, Bundle, Slice
+from torchext.cli.purpose import purpose_lines
+from torchext.cli.result import Result, one_line, size, table
 from torchext.compiler.toolchain import find_tool
+from torchext.contents.entries import usage
+from torchext.contents.purpose import purpose, read_all
 from torchext.errors import BundleError, UnsupportedError
 from torchext.processes import run_tool
 from torchext.store import Cache, Pack, open_tier
@@ -45,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a pack or its URL, a cache directory, or a .hipfb file")
     parser.add_argument("--arch", action="append", metavar="LIST", help="show only these targets")
     parser.add_argument(
-        "--kernel", metavar="PATTERN", help="only kernels with such a name or key: '*softmax*'"
+        "--kernel", metavar="PATTERN", help="list kernels with such a name or key: '*softmax*'"
     )
     parser.add_argument("--asm", action="store_true", help="disassemble each slice")
     parser.add_argument("--extract", metavar="DIR", help="write each slice as DIR/KEY.TARGET.hsaco")
@@ -62,7 +65,19 @@ def run(args: argparse.Namespace) -> Result:
             kernels.append(_describe(key, shown, disassembler, args.extract))
     kernels.sort(key=lambda kernel: (kernel["name"], kernel["key"]))
 
-    lines = [*holdings.lines, "", *_kernel_lines(kernels)]
+    profiles = [
+        each
+        for each in holdings.document.get("profiles", ())
+        if each["target"] in (targets or [each["target"]])
+    ]
+    asks_for_kernels = args.kernel or args.asm or args.extract
+    lines = list(holdings.lines)
+    if "profiles" in holdings.document and not asks_for_kernels:
+        lines += purpose_lines(holdings.document, profiles, kernels)
+    if asks_for_kernels or not any(each["graphs"] for each in profiles):
+        lines += ["", *_kernel_lines(kernels)]
+    else:
+        lines += ["", "--kernel '*' lists each kernel's registers, spills and occupancy."]
     lines += (f"damaged: {name}" for name in holdings.damaged)
     if args.extract:
         count = sum(len(kernel["slices"]) for kernel in kernels)
@@ -95,42 +110,26 @@ def _open_bundle(name: str) -> _Holdings | None:
 
 
 def _open_tier(tier: Pack | Cache) -> _Holdings:
-    entries = {kind: sum(1 for _ in tier.keys(kind)) for kind in tier.kinds()}
     if isinstance(tier, Pack):
-        manifest = tier.manifest
-        builds = ", ".join(f"{name} {value}" for name, value in manifest.software.to_json().items() if value)
-        holdings = _Holdings(
-            {"path": tier.name, "type": "pack", "bytes": tier.size, "manifest": manifest.to_json()},
-            [
-                f"{tier.name}: a pack, {size(tier.size)}",
-                _line("built with", builds),
-                _line("built for", ", ".join(manifest.profiles)),
-            ],
-        )
+        document = {
+            "path": tier.name,
+            "type": "pack",
+            "bytes": tier.size,
+            "manifest": tier.manifest.to_json(),
+        }
+        holdings = _Holdings(document, [f"{tier.name}: a pack, {size(tier.size)}"])
     else:
         holdings = _Holdings({"path": str(tier.path), "type": "cache"}, [f"{tier.path}: a cache"])
-    holdings.document["entries"] = entries
-    holdings.lines.append(_line("entries", ", ".join(f"{count} {kind}" for kind, count in entries.items())))
+    holdings.document["entries"] = {kind: sum(1 for _ in tier.keys(kind)) for kind in tier.kinds()}
+    holdings.document |= purpose(tier, holdings.damaged)
     holdings.kernels = _kernels(tier, holdings.damaged)
     return holdings
 
 
-def _line(label: str, text: str) -> str:
-    return f"  {label:<12}{_one_line(text) or '-'}"
-
-
-def _one_line(text: str) -> str:
-    """Text from a pack must not pass for a line of ours."""
-    return " ".join(text.split())
-
-
 def _kernels(tier: Pack | Cache, damaged: list[str]) -> Iterator[tuple[str, Bundle]]:
-    for key in tier.keys(KERNELS):
-        data = tier.get(KERNELS, key)
-        if data is None and (KERNELS, key) not in tier.damaged:
-            continue  # pruned since it was listed
+    for key, data in read_all(tier, KERNELS, damaged):
         try:
-            yield key, Bundle.from_bytes(data or b"")
+            yield key, Bundle.from_bytes(data)
         except BundleError:
             damaged.append(f"{KERNELS}/{key}")
 
@@ -142,7 +141,7 @@ def _describe(key: str, bundle: Bundle, disassembler: str | None, extract: str |
             "target": each.target,
             "producer": each.producer,
             "bytes": len(each.code),
-            **_usage(each),
+            **usage(each),
         }
         if disassembler:
             described["asm"] = _disassemble(disassembler, each.code)
@@ -157,28 +156,6 @@ def _describe(key: str, bundle: Bundle, disassembler: str | None, extract: str |
         "signature": signature,
         "slices": slices,
         "rejections": rejections,
-    }
-
-
-def _usage(each: Slice) -> dict[str, int | None]:
-    launch = each.launch
-    try:
-        code = CodeObject.parse(each.code)
-        kernel = code.kernel(launch.symbol)
-    except BundleError:  # other tools bundle bitcode too
-        return {}
-    return {
-        "warps": launch.warps,
-        "wave_size": kernel.wave_size,
-        "vgprs": kernel.vgprs,
-        "agprs": kernel.agprs,
-        "sgprs": kernel.sgprs,
-        "spills": kernel.vgpr_spills + kernel.sgpr_spills,
-        "vgpr_spills": kernel.vgpr_spills,
-        "sgpr_spills": kernel.sgpr_spills,
-        "private_bytes": kernel.private_bytes,
-        "lds": kernel.static_lds + launch.lds,
-        "occupancy": code.occupancy(launch),
     }
 
 
@@ -219,14 +196,14 @@ def _kernel_lines(kernels: list[dict[str, Any]]) -> Iterator[str]:
     for kernel in kernels:
         for target, why in kernel["rejections"].items():
             reason = " ".join(map(str, why.values()))
-            yield _one_line(
+            yield one_line(
                 f"{kernel['name']} ({kernel['key'][-8:]}) does not compile for {target}: {reason:.200}"
             )
     for kernel, each in slices:
         if "asm" in each:
             yield from (
                 "",
-                _one_line(f"; {kernel['name']} ({kernel['key'][-8:]}) for {each['target']}"),
+                one_line(f"; {kernel['name']} ({kernel['key'][-8:]}) for {each['target']}"),
                 each["asm"],
             )
 

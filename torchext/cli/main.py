@@ -22,10 +22,10 @@ from torchext.processes import fill_standard_streams, stop_children
 COMMANDS = {
     "build": "compile a command, a model, an LLVM IR file or recorded kernels for a fleet",
     "verify": "check that a pack is intact and that a node would compile nothing",
-    "inspect": "show what a pack, a cache or a fat kernel holds",
+    "inspect": "show what a pack is for, and what it, a cache or a fat kernel holds",
     "doctor": "report on the toolchain, the GPUs and the settings",
     "cache": "measure, prune or clear the cache",
-    "pack": "merge, thin, push or pull packs",
+    "pack": "compare, merge, thin, push or pull packs",
     "run": "run a command, vLLM, SGLang, Primus or a Neuron job on top of packs",
     "wheel": "find or install a prebuilt wheel that fits this torch",
 }

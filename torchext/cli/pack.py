@@ -1,9 +1,10 @@
-"""torchext pack merge|thin|push|pull"""
+"""torchext pack diff|merge|thin|push|pull"""
 
 import argparse
 import os
 from dataclasses import replace
 
+from torchext.cli import diff
 from torchext.cli.display import show_progress
 from torchext.cli.result import Result, size
 from torchext.compiler.codegen import fuse_here
@@ -22,6 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     def action(name: str, summary: str) -> argparse.ArgumentParser:
         return actions.add_parser(name, help=summary, description=summary)
+
+    compared = action("diff", "show what came, went or changed; exits 1 if anything did, and 2 on an error")
+    compared.add_argument("old", metavar="OLD", help="a path or a URL")
+    compared.add_argument("new", metavar="NEW")
 
     merge = action("merge", "join packs, such as a build's shards; the later one wins where two overlap")
     merge.add_argument("packs", nargs="+", metavar="PACK")
@@ -46,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Result:
-    action = {"merge": _merge, "thin": _thin, "push": _push, "pull": _pull}[args.action]
+    action = {"diff": diff.run, "merge": _merge, "thin": _thin, "push": _push, "pull": _pull}[args.action]
     with show_progress() as progress:
         return action(args, progress)
 

@@ -19,6 +19,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
 
 
+def one_line(text: str) -> str:
+    """Text from a pack must not pass for a line of ours."""
+    return " ".join(text.split())
+
+
 def write(stream: TextIO | None, lines: Iterable[str]) -> OSError | None:
     """A stream that is closed or full must not cost the work, so its fault is returned."""
     if stream is not None:

@@ -32,6 +32,7 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tune", action="store_true", help="time what a build could not, and add it to the pack"
     )
+    parser.add_argument("--metrics", metavar="FILE", help="keep the counts in this file, for Prometheus")
     parser.add_argument("--dry-run", action="store_true", help="print the plan and run nothing")
     parser.add_argument("--arch", metavar="GPU", help="plan for a node of this GPU")
     parser.add_argument("--gpus", type=int, metavar="N", help="how many that node has (default: 8)")
@@ -43,7 +44,7 @@ def run(args: argparse.Namespace) -> Result:
     split = args.rest.index("--") if "--" in args.rest else len(args.rest)
     name, *words = args.rest[:split] or ["command"]
     runner = load_runner(name)
-    parser = Parser(prog=f"torchext run {name}", description=runner.__doc__)
+    parser = Parser(prog=f"torchext run {name}", description=runner.__doc__, conflict_handler="resolve")
     _add_shared(parser)
     runner.add_arguments(parser)
     _, unknown = parser.parse_known_args(words, args)
@@ -62,9 +63,12 @@ def run(args: argparse.Namespace) -> Result:
         system=runners.detect(args.arch, args.gpus),
         **{option: getattr(args, option) for option in declared_options(runner)},
     )
+    metrics = None if "metrics" in declared_options(runner) else args.metrics  # a runner's own flag wins
+    if metrics:
+        plan.notes.append(f"the counts are kept in {metrics}")
     if args.dry_run:
         return Result({"runner": name, "plan": plan.to_json()}, str(plan).splitlines())
-    outcome = runners.run(plan, log=args.log, stdout=2 if args.json else 1)
+    outcome = runners.run(plan, log=args.log, stdout=2 if args.json else 1, metrics=metrics)
     _report(outcome)
     if plan.tuning:
         say(f"torchext: {outcome.tuned} new result(s) of tuning are in {plan.tuning.pack}")

@@ -46,6 +46,14 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--log", metavar="FILE", help="append a command's output to this file")
 
 
+def add_like(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--like",
+        metavar="PACK",
+        help="in place of SOURCE: run the commands and models that this pack records",
+    )
+
+
 def add_command_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("a command, after --").add_argument
     add("--steps", type=int, metavar="N", help="stop after this many steps of its optimizer")

@@ -4,11 +4,14 @@ import argparse
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from torchext.cli.result import Result, table
-from torchext.cli.source_options import add_source_options, command_of, source_options
+from torchext.cli.like import Like, open_like, profiles_of, read_like
+from torchext.cli.result import Result, one_line, table
+from torchext.cli.source_options import add_like, add_source_options, command_of, source_options
 from torchext.errors import UsageError
 from torchext.job.misses import cure, grouped
-from torchext.targets import Profile, Software, parse_archs, profile_of_identity
+from torchext.targets import Profile, Software, parse_archs
+from torchext.virtual.command import Command
+from torchext.workloads import ModelSource, SourceOptions, parse_source
 
 if TYPE_CHECKING:
     from torchext.building.verify import Start
@@ -18,7 +21,7 @@ _MISSES_SHOWN = 8  # for each profile; --json has them all
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s PACK [OPTION ...] [SOURCE | -- COMMAND ...]"
+    parser.usage = "%(prog)s PACK [OPTION ...] [SOURCE | --like PACK | -- COMMAND ...]"
     parser.add_argument("pack", metavar="PACK", help="a path or a URL")
     parser.add_argument(
         "source",
@@ -29,62 +32,70 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--arch", action="append", help="GPUs, targets or profile files (default: those of the pack)"
     )
+    add_like(parser)
     add_source_options(parser)
 
 
 def run(args: argparse.Namespace) -> Result:
+    from torchext.building.sources import contribution_of
     from torchext.building.verify import start_from
     from torchext.cli.display import show_progress
     from torchext.store import open_pack
     from torchext.store.verification import verify_pack
     from torchext.targets.installed import local_software
-    from torchext.workloads import SourceOptions, parse_source
 
-    options, command = source_options(args), command_of(args)
-    if args.source is None and command is None and options != SourceOptions():
-        raise UsageError("the flags that describe a model need a SOURCE", hint="torchext verify PACK SOURCE")
-    source = command if args.source is None else parse_source(args.source, options)
+    like = None if args.like is None else open_like(args)
+    source = None if like else _source(args)
     profiles = parse_archs(args.arch) if args.arch else ()
     pack = open_pack(args.pack)
+    parts, left_out = Like([], [])
+    if like:  # a GPU that the pack has lost since must fail it
+        profiles = profiles or tuple(dict.fromkeys([*profiles_of(pack), *profiles_of(like)]))
+        parts, left_out = read_like(like, profiles, args)
     with show_progress() as progress:
         verdict = verify_pack(pack, profiles, progress)
-        if source is None:
+        if not (source or like):
             return Result(verdict.to_json(), verdict.lines(), int(not verdict.ok))
-        profiles = profiles or _profiles_of(pack)
-        starts = start_from(pack, source, profiles, progress)
+        profiles = profiles or profiles_of(pack)
+        runs = [
+            (each, start_from(pack, each, own, progress))
+            for each, own in ([(source, profiles)] if source else parts)
+        ]
 
     here = local_software()
     problems = list(_other_software(here, pack, profiles))
-    ok = verdict.ok and not problems and all(start.ok for start in starts)
+    ok = verdict.ok and not problems and all(start.ok for _, starts in runs for start in starts)
+    unchecked = [f"not checked: {what}" for what in left_out]
     document = {
         **verdict.to_json(),
         "ok": ok,
         "problems": [*verdict.problems, *problems],
-        "source": source.label,
+        "notes": [*verdict.notes, *unchecked],
+        "source": "; ".join(each.label for each, _ in runs),
         "gpu": "virtual",
         "builds": here.to_json(),
-        "starts": [start.to_json() for start in starts],
+        "starts": [{**start.to_json(), "source": each.label} for each, starts in runs for start in starts],
     }
-    lines = [
-        *verdict.lines(),
-        *(f"  problem: {problem}" for problem in problems),
-        "",
-        *_counts(starts),
-        *(line for start in starts for line in _remarks(start, command is not None)),
-        "",
-        f"{'passed' if ok else 'FAILED'}: {source.label} {_outcome(starts)}",
+    lines = [*verdict.lines(), *(f"  problem: {problem}" for problem in problems), ""]
+    for each, starts in runs:
+        lines += [one_line(contribution_of(each).label)] if runs[1:] else []
+        lines += _counts(starts)
+        lines += [*(line for start in starts for line in _remarks(start, isinstance(each, Command))), ""]
+    outcomes = "; ".join(f"{each.label} {_outcome(starts)}" for each, starts in runs)
+    lines += [
+        *unchecked,
+        one_line(f"{'passed' if ok else 'FAILED'}: {outcomes}"),
         "The GPU was virtual.",
         f"This holds for torch {here.torch}, Triton {here.triton} and {here.python}.",
     ]
     return Result(document, lines, int(not ok))
 
 
-def _profiles_of(pack: "Pack") -> tuple[Profile, ...]:
-    requests = pack.manifest.origin.requests
-    profiles = [profile for each in requests if (profile := profile_of_identity(each.name, each.identity))]
-    if not profiles or len(profiles) < len(requests):
-        raise UsageError(f"{pack.name} does not say which GPUs it is for", hint="name them with --arch")
-    return tuple(profiles)
+def _source(args: argparse.Namespace) -> ModelSource | Command | None:
+    options, command = source_options(args), command_of(args)
+    if args.source is None and command is None and options != SourceOptions():
+        raise UsageError("the flags that describe a model need a SOURCE", hint="torchext verify PACK SOURCE")
+    return command if args.source is None else parse_source(args.source, options)
 
 
 def _other_software(here: Software, pack: "Pack", profiles: tuple[Profile, ...]) -> Iterator[str]:

@@ -11,7 +11,8 @@ import torch
 from torchext.graphs import inspection
 from torchext.graphs.description import custom_overloads, is_foreign
 from torchext.graphs.entry import Entry, Unstorable
-from torchext.graphs.key import GraphKey, Place, transforms
+from torchext.graphs.head import GraphKey
+from torchext.graphs.key import Place, transforms
 from torchext.graphs.structure import without_device
 
 Piece = tuple[str, str | None, int | str | None]  # an entry's key as JSON, its guards, and its GPU

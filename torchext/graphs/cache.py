@@ -5,9 +5,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from torchext.graphs import layouts, released_keys
+from torchext.graphs.differences import in_words
 from torchext.graphs.entry import Entry
-from torchext.graphs.key import GraphKey, Place
-from torchext.graphs.misses import explain, graph_miss, in_words, is_fault_of_gpu
+from torchext.graphs.head import GraphKey
+from torchext.graphs.key import Place
+from torchext.graphs.misses import explain, graph_miss, is_fault_of_gpu
 from torchext.graphs.overlooked import ATTENTION_LIBRARY
 from torchext.job import misses
 from torchext.job.misses import Miss

@@ -17,7 +17,8 @@ import torch
 
 from torchext.graphs import groups
 from torchext.graphs.device_index import is_portable, with_index, without_index
-from torchext.graphs.key import GraphKey, Place, hash_of
+from torchext.graphs.head import GraphKey, hash_of
+from torchext.graphs.key import Place
 from torchext.graphs.layouts import Assumption
 from torchext.graphs.structure import is_the_gpu
 from torchext.needs import private
@@ -58,9 +59,8 @@ class Entry:
     guards: str | None  # an expression over the graph's symbolic sizes
     conditions: Mapping[str, str]  # what else the code is written for
     body: bytes
-    untimed: Mapping[str, str] | None = (
-        None  # the decisions left open, by their keys; None if that is not known
-    )
+    untimed: Mapping[str, str] | None = None  # the decisions left open, by their keys, if that is known
+    name: str = ""  # of the function that it was first made for; only people read it
 
     @classmethod
     def record(
@@ -127,6 +127,7 @@ class Entry:
     def to_bytes(self) -> bytes:
         head = {"format": _FORMAT, "key": self.key.to_json(), "guards": self.guards, "needs": self.conditions}
         head |= {} if self.untimed is None else {"untimed": self.untimed}
+        head |= {"name": self.name} if self.name else {}
         return json.dumps(head, sort_keys=True).encode() + b"\n" + self.body
 
     @classmethod

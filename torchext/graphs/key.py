@@ -4,12 +4,10 @@ It is kept in parts, so that a miss can say which of them differs.
 """
 
 import hashlib
-import json
 import pickle
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +15,7 @@ import torch
 from torchext.compiler.fingerprint import Opaque
 from torchext.graphs import groups, inspection, overlooked
 from torchext.graphs.description import users_code
+from torchext.graphs.head import GraphKey, Input, hash_of
 from torchext.graphs.structure import THE_GPU, Structure, is_the_gpu
 from torchext.needs import private
 from torchext.targets import Profile
@@ -48,54 +47,6 @@ class Place(NamedTuple):
     @property
     def hints(self) -> str:
         return f"hints/{self.profiles[0].target}"
-
-
-class Input(NamedTuple):
-    """One of a graph's inputs, in words."""
-
-    name: str
-    dtype: str
-    shape: str
-    rest: str
-
-
-@dataclass(frozen=True)
-class GraphKey:
-    family: str  # shared by the graphs that call the same operations: the near misses
-    model: str
-    inputs: str
-    gpu: str
-    builds: Mapping[str, str]
-    options: Mapping[str, str]
-    # The rest explain a miss, and are not part of the digest.
-    profile: str
-    described: Sequence[Input]
-    stage: str = (
-        ""  # "frame", "graph", "vllm", or if lowered "forward" or "backward"; the first packs have none
-    )
-    operations: Sequence[str] = ()
-    unaided: Sequence[str] = ()  # the options that the first packs' keys can do without
-    edition: int = 1  # see `released_keys`
-
-    @cached_property
-    def digest(self) -> str:
-        return hash_of([self.model, self.inputs, self.gpu, self.builds, self.options])
-
-    @property
-    def prefix(self) -> str:
-        """How the store's keys for this graph begin."""
-        return self.family + self.digest[:16]
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_json(cls, document: Mapping[str, Any]) -> "GraphKey":
-        return cls(**{**document, "described": [Input(*item) for item in document["described"]]})
-
-
-def hash_of(document: Any) -> str:
-    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
 
 
 def pickler_class(stock: type, index: int | None) -> type:

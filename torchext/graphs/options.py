@@ -27,8 +27,8 @@ def known_choices(here: Options, stored: Options, by_command: bool = False) -> I
     if by_command:  # which has no such flags
         readers = {
             "grad mode": _gradients,
-            "the mode": _mode,
-            "autocast": _autocast,
+            "the mode": mode_of,
+            "autocast": autocast_of,
             "matmul precision": _precision,
         }
         for what, read in readers.items():
@@ -41,7 +41,7 @@ def known_choices(here: Options, stored: Options, by_command: bool = False) -> I
             if grad == "True"
             else "gradients are off here, and it was built with --train; build it without, too"
         )
-    for flag, read in (("--mode", _mode), ("--autocast", _autocast)):
+    for flag, read in (("--mode", mode_of), ("--autocast", autocast_of)):
         if (ours := read(here)) != (theirs := read(stored)):
             wanted, was = (f"with {flag} {value}" if value else f"without {flag}" for value in (ours, theirs))
             yield f"it was built {was}; build it {wanted}"
@@ -69,14 +69,14 @@ def _gradients(options: Options) -> str:
     return "on" if options.get("grad_enabled") == "True" else "off"
 
 
-def _mode(options: Options) -> str:
+def mode_of(options: Options) -> str:
     tunes, captures = (options.get(name) == "True" for name in ("max_autotune", "triton.cudagraphs"))
     if tunes:
         return "max-autotune" if captures else "max-autotune-no-cudagraphs"
     return "reduce-overhead" if captures else ""
 
 
-def _autocast(options: Options) -> str:
+def autocast_of(options: Options) -> str:
     found = re.search(r"'cuda', torch\.(\w+)", options.get("autocast") or options.get("autocast_state", ""))
     return found[1] if found else ""
 

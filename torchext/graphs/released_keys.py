@@ -11,7 +11,8 @@ import torch
 
 from torchext.graphs import inspection
 from torchext.graphs.device_index import without_index
-from torchext.graphs.key import GraphKey, Place, make_key
+from torchext.graphs.head import GraphKey
+from torchext.graphs.key import Place, make_key
 from torchext.graphs.overlooked import ATTENTION_LIBRARY
 from torchext.graphs.structure import user_kernel, users_text
 from torchext.needs import private

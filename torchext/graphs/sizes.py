@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from torchext.graphs.key import Place, hash_of
+from torchext.graphs.head import hash_of
+from torchext.graphs.key import Place
 from torchext.needs import private
 from torchext.store import Store
 

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchext import needs
-from torchext.graphs.key import Place, hash_of
+from torchext.graphs.head import hash_of
+from torchext.graphs.key import Place
 from torchext.inductor.tuning import on_any_device
 from torchext.needs import private
 from torchext.patching import Patches

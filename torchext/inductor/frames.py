@@ -14,10 +14,12 @@ from torchext.frames.prints import Prints, Stale
 from torchext.frames.recording import Recording
 from torchext.frames.stored import StoredFrame
 from torchext.graphs.cache import Hit, find_again, search
+from torchext.graphs.differences import differences
 from torchext.graphs.entry import Entry, Unstorable
+from torchext.graphs.head import GraphKey
 from torchext.graphs.inspection import code_name
-from torchext.graphs.key import GraphKey, Place
-from torchext.graphs.misses import differences, is_fault_of_gpu
+from torchext.graphs.key import Place
+from torchext.graphs.misses import is_fault_of_gpu
 from torchext.inductor import imports
 from torchext.inductor.aot_cache import load_without_graph
 from torchext.inductor.backend import Backend, inductor_settings
@@ -202,7 +204,7 @@ class _Frame:
         else:
             # They are tried in the order in which Dynamo made them, so fixed sizes come before dynamic ones.
             name = f"{key.prefix}{self._call['compile_id'].frame_compile_id:08x}{digest}"
-            kind, data = self._place.kind, Entry(key, None, {}, body).to_bytes()
+            kind, data = self._place.kind, Entry(key, None, {}, body, name=self._name).to_bytes()
         with self._log.watching():
             if self._is_used or self._store.get(kind, name) is None:  # so a second build writes the same pack
                 self._store.cache.put(kind, name, data)

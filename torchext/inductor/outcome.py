@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from torchext.errors import StrictMiss
 from torchext.graphs.entry import Entry, Unstorable
-from torchext.graphs.key import GraphKey, Place
+from torchext.graphs.head import GraphKey
+from torchext.graphs.key import Place
 from torchext.inductor.log import GraphLog
 from torchext.inductor.role import Role
 from torchext.job.journal import note_miss, warn_once
@@ -62,7 +63,9 @@ class Outcome:
                 )
             if self._policy.stores:
                 name, entry = record()
-                self._server.store.cache.put(self._place.kind, name, entry.to_bytes())
+                self._server.store.cache.put(
+                    self._place.kind, name, replace(entry, name=self._name).to_bytes()
+                )
                 self._log.entries.append((self._place.kind, name))
                 self.entry = entry
         except Unstorable as error:

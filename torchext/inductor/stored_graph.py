@@ -11,7 +11,8 @@ import torch
 from torchext.graphs import groups
 from torchext.graphs.cache import Hit, find
 from torchext.graphs.entry import Entry
-from torchext.graphs.key import GraphKey, Place, make_key
+from torchext.graphs.head import GraphKey
+from torchext.graphs.key import Place, make_key
 from torchext.graphs.layouts import LayoutCalls
 from torchext.graphs.misses import graph_miss, is_fault_of_gpu
 from torchext.graphs.released_keys import first_edition, released_key
@@ -21,6 +22,7 @@ from torchext.inductor.log import GraphLog
 from torchext.inductor.outcome import Outcome
 from torchext.inductor.role import Role
 from torchext.job.misses import DAMAGED, UNSTORABLE, UNTUNED, Miss
+from torchext.job.stats import count_seconds
 from torchext.patching import Patches
 
 if TYPE_CHECKING:
@@ -111,6 +113,7 @@ class StoredGraph(Outcome):
         self._quoted += users_text(gm)
         any_threads = torch._inductor.config.patch({"cpp.dynamic_threads": True})
         with (
+            count_seconds("graph"),
             self.layouts.record_layouts(),
             any_threads if self._is_for_any_threads() else nullcontext(),
             Patches() as patches,

@@ -85,11 +85,17 @@ def write(*event: str) -> None:
             os.write(_process.file_in(directory), json.dumps(event).encode() + b"\n")
 
 
-def events(directory: Path, prefix: str = "") -> Iterator[Event]:
+def events(directory: Path, prefix: str = "", offsets: dict[Path, int] | None = None) -> Iterator[Event]:
+    """A reader that keeps `offsets` gets each event once."""
+    offsets = {} if offsets is None else offsets
     with suppress(OSError):
         for path in sorted(directory.glob(f"{prefix}*.events")):
-            for line in path.read_bytes().splitlines():
-                with suppress(ValueError):  # the last line of a killed process
+            with path.open("rb") as file:
+                file.seek(offsets.setdefault(path, 0))
+                *lines, _unfinished = file.read().split(b"\n")
+            for line in lines:
+                offsets[path] += len(line) + 1
+                with suppress(ValueError):  # a full disk cut it short
                     yield tuple(json.loads(line))
 
 

@@ -49,12 +49,12 @@ class Miss:
 
 
 _RECORD = "or record a run without strict: torchext run -- COMMAND"
-_IN_THE_IMAGE = "build the pack in this node's image"
+_IN_THE_IMAGE = "build the pack in this node's image: torchext build --like PACK -o NEW"
+_ADD_GPU = "torchext build --like PACK --arch {gpu} -o PACK"
 _CURES = {
     DAMAGED: "torchext verify tells whether a pack is intact; a cache mends itself without strict",
-    NO_SUCH_TARGET: "build its source again with --arch {gpu}; for a recording, "
-    "torchext build PACK --arch {gpu} -o PACK",
-    OTHER_GPU: "build its source again with --arch {gpu}",
+    NO_SUCH_TARGET: f"{_ADD_GPU}; for a recording, leave out --like",
+    OTHER_GPU: _ADD_GPU,
     OTHER_OPTION: "build with the options and variables that this job uses",
     **dict.fromkeys(
         (OTHER_SPECIALISATION, OTHER_DTYPE, OTHER_SHAPE, OTHER_INPUT, OUTSIDE_GUARDS),

@@ -1,12 +1,17 @@
 """Hits, builds and misses."""
 
+import threading
+import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from torchext.job import journal
 from torchext.job.misses import Miss, grouped
+
+_thread = threading.local()
 
 
 @dataclass(frozen=True)
@@ -74,3 +79,15 @@ def count_hit(kind: str, name: str) -> None:
 
 def count_build(kind: str, name: str) -> None:
     journal.write("build", kind, name)
+
+
+@contextmanager
+def count_seconds(kind: str) -> Iterator[None]:
+    """Around a compile. What this thread counts meanwhile, for a graph's kernels, is not counted twice."""
+    started, counted = time.monotonic(), getattr(_thread, "seconds", 0.0)
+    try:
+        yield
+    finally:
+        own = counted + time.monotonic() - started - getattr(_thread, "seconds", 0.0)
+        _thread.seconds = getattr(_thread, "seconds", 0.0) + own
+        journal.write("seconds", kind, f"{own:.3f}")

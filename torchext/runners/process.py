@@ -26,11 +26,18 @@ class Outcome:
     tuned: int | None = None  # results that the pack has gained
 
 
-def run(plan: Plan, *, log: str | os.PathLike[str] | bool = True, stdout: int = 1) -> Outcome:
+def run(
+    plan: Plan,
+    *,
+    log: str | os.PathLike[str] | bool = True,
+    stdout: int = 1,
+    metrics: str | os.PathLike[str] | None = None,
+) -> Outcome:
     """Runs `plan` to its end.
 
     `log` is a file to append to, True for the plan's own or a new one, or False for none.
     `stdout` is the descriptor on which the command's standard output is shown.
+    `metrics` is a file that keeps the counts while it runs, for Prometheus.
     """
     if plan.lacking:
         raise UnsupportedError(
@@ -42,6 +49,10 @@ def run(plan: Plan, *, log: str | os.PathLike[str] | bool = True, stdout: int = 
         warnings.warn(message, stacklevel=2)
     with contextlib.ExitStack() as stack:
         named = None if isinstance(log, bool) else stack.enter_context(open_named_log(Path(log)))
+        if metrics is not None:
+            from torchext.runners.metrics import Metrics  # a container's copy of torchext lacks its library
+
+            kept = Metrics(metrics)
         directory = _create_run(plan, stack)
         file = open_log(plan.log) if log is True else named
         writer = Log(stack.enter_context(file)) if file else None
@@ -49,6 +60,8 @@ def run(plan: Plan, *, log: str | os.PathLike[str] | bool = True, stdout: int = 
             writer.write(_encode(f"{plan}\n\n"))
         journal_directory(directory).mkdir()
         environ = {**plan.system.environ, **plan.environ, journal.VARIABLE: str(journal_directory(directory))}
+        if metrics is not None:
+            stack.enter_context(kept.following(journal_directory(directory)))
         if plan.tuning:
             plan.tuning.begin()
         print(end="", flush=True)

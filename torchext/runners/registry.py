@@ -10,6 +10,7 @@ from typing import Any
 from torchext import settings
 from torchext.errors import UnsupportedError, UsageError, did_you_mean
 from torchext.runners.model import Plan, Request, Runner
+from torchext.runners.packs import check_packs
 from torchext.runners.system import System, describe, detect
 from torchext.runners.tuning import Tuning
 
@@ -88,9 +89,8 @@ def plan(
         made.notes.append(f"the results of tuning go into {tuning.pack}")
     if system.assumed and not made.remote:
         made.lack(f"{describe(system.named)}: it has {describe(system.found)}", "run this on such a node")
-    for pack in request.local_packs if settings.PACKS in made.variables else ():
-        if not os.path.exists(pack):
-            made.lack(f"the pack {pack}", "check the path, or make it with: torchext build")
+    if settings.PACKS in made.variables:
+        check_packs(made, request)
     return made
 
 

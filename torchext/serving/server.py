@@ -30,6 +30,7 @@ from torchext.store import Cache, Store
 from torchext.store.entry import KERNELS
 
 _GENERATED = "torch._inductor.runtime.compile_tasks."  # the modules of Inductor's kernels
+_compile_as_usual = stats.count_seconds("kernel")(stock_compile)
 
 
 class KernelServer:
@@ -79,11 +80,11 @@ class KernelServer:
             return self._serve(src, processor, options)
         except Unservable as reason:
             self._miss(name, processor, LEFT_TO_TRITON, reason.message)
-            return stock_compile(src, processor, options)
+            return _compile_as_usual(src, processor, options)
         except MOVED as error:
             cause = f"{type(error).__name__}: {error}"
         # If the mistake is the caller's, Triton raises it too, and nothing is counted.
-        kernel = None if self.strict else stock_compile(src, processor, options)
+        kernel = None if self.strict else _compile_as_usual(src, processor, options)
         self._miss(name, processor, LEFT_TO_TRITON, cause)
         warn_once(f"this Triton cannot be served, so it compiles as usual: {cause}")
         return kernel
@@ -99,7 +100,7 @@ class KernelServer:
             # A refusal is served as itself: the front end is cheap, and raises what autotuners expect.
             if request.trace.error:
                 raise request.trace.error
-            return stock_compile(src, target, options)
+            return _compile_as_usual(src, target, options)
         kernel = compiled_kernel(request, key, built, self.store)
         self._thread.was_stored = stored is not None
         _tell_listener(kernel, stored is not None, time.perf_counter() - started)
@@ -139,6 +140,7 @@ class KernelServer:
                 hint=cure(miss, target, self.store.has_command),
             )
 
+    @stats.count_seconds("kernel")
     def _build(self, request: KernelRequest) -> Bundle | None:
         from torchext.compiler.frontend import recipe_of  # a Triton without what this needs still gets hits
 

@@ -8,7 +8,7 @@ import json
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torchext.targets import without_registers
@@ -30,6 +30,7 @@ class Contribution:
     kernels: str = ""
     unstored: int = 0  # graphs that the source has and the pack has not
     shards: Shards = ()  # those that are here, of a build that is not whole yet
+    peak_memory: int = field(default=0, compare=False)  # the forecast in bytes, or 0 for none
 
     @property
     def label(self) -> str:
@@ -51,6 +52,7 @@ class Contribution:
             flags=tuple(map(str, document["flags"])),
             unstored=int(document["unstored"]),
             shards=shards,
+            peak_memory=int(document.get("peak_memory", 0)),
         )
 
 
@@ -68,7 +70,7 @@ def unfinished(shards: Iterable[tuple[int, int]]) -> Shards:
 def joined(contributions: Iterable[Contribution]) -> tuple[Contribution, ...]:
     """Each shard lists all that its build makes, so only those of one build complete each other."""
     parts: dict[Contribution, list[Shards]] = {}
-    for each in contributions:
+    for each in sorted(contributions, key=lambda each: -each.peak_memory):  # the first of equals stays
         parts.setdefault(replace(each, shards=()), []).append(each.shards)
     return tuple(
         sorted(
@@ -107,6 +109,16 @@ def gaps(made: Sequence[Contribution], profile: str, name: str, pack: str) -> It
         words = [label, f"--arch {name} -o {shlex.quote(pack)}"]
         cure = f"`torchext build {' '.join(words[:: -1 if model.kind == COMMAND else 1])}` adds them"
         yield _would_compile(made, model, profile), f"{name} lacks the graphs of {label}; {cure}"
+
+
+def sources_for(made: Sequence[Contribution], profile: str) -> dict[str, Contribution]:
+    """By label: the profile's own, and those of each profile that has all of its own. A new one gets all."""
+    own = _labels(made, profile)
+    return {
+        each.label: each
+        for each in made
+        if each.kind in (MODEL, COMMAND) and own <= _labels(made, each.profile)
+    }
 
 
 def _was_run(own: Iterable[Contribution]) -> bool:

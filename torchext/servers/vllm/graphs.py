@@ -20,7 +20,8 @@ from torchext import needs
 from torchext.files import memory_file
 from torchext.graphs.cache import Hit, search
 from torchext.graphs.entry import Entry, Unstorable
-from torchext.graphs.key import Place, hash_of, plain_text
+from torchext.graphs.head import hash_of
+from torchext.graphs.key import Place, plain_text
 from torchext.graphs.misses import explain, graph_miss
 from torchext.inductor import other_backends
 from torchext.inductor.fleet import is_rocm_node, profiles_of_devices
@@ -30,6 +31,7 @@ from torchext.inductor.role import Role
 from torchext.job import misses
 from torchext.job.journal import warn_once
 from torchext.job.misses import Miss
+from torchext.job.stats import count_seconds
 from torchext.needs import private
 from torchext.patching import MissingHookPoint, Patches, probing, require
 from torchext.serving import hook
@@ -127,7 +129,7 @@ class _CompiledModel(Outcome):
             return build
 
         self.count_miss(miss)
-        with other_backends.accounted_for(), Patches() as patches:
+        with count_seconds("graph"), other_backends.accounted_for(), Patches() as patches:
             patches.wrap(private("_dynamo.guards").CheckFunctionManager, "__init__", noting_guards)
             if self._policy.elsewhere:
                 patches.wrap(private("_inductor.scheduler").Scheduler, "speedup_by_combo_kernel", _untimed)

@@ -14,7 +14,8 @@ from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.config.utils import normalize_value
 
-from torchext.graphs.key import GraphKey, Place, hash_of, in_the_code, local_builds, plain_text
+from torchext.graphs.head import GraphKey, hash_of
+from torchext.graphs.key import Place, in_the_code, local_builds, plain_text
 from torchext.needs import private
 from torchext.redaction import redact_variable
 
