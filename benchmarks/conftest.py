@@ -44,4 +44,6 @@ def pytest_terminal_summary(terminalreporter):
         directory.mkdir(exist_ok=True)
         (directory / "results.md").write_text(text := report.markdown(_results))
         report.plot(_results, directory / "ratios.png")
-        terminalreporter.write(f"\n{text}\nThe tables and the plot are in {directory}\n")
+        if starts := _results.tables.get(report.STARTS):
+            report.plot_starts(starts, directory / "starts.png")
+        terminalreporter.write(f"\n{text}\nThe tables and the plots are in {directory}\n")

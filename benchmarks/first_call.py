@@ -9,6 +9,7 @@ import timeit
 import torch
 import transformers
 
+import torchext
 from support.node.libraries import stand_in_for_libraries
 
 
@@ -41,4 +42,7 @@ call = torch.compile(model) if sys.argv[2] == "compiled" else model
 step(call)
 ended = time.time()
 later = timeit.repeat(lambda: step(call), number=1, repeat=int(sys.argv[3])) if sys.argv[3:] else [0]
-print(json.dumps({"seconds": ended - began, "ended": ended, "later": statistics.median(later)}))
+counts, cached = torchext.stats(), torch._dynamo.utils.counters["aot_autograd"]
+found = {"frames": counts.frame_hits, "graphs": counts.graph_hits, "stock": cached["autograd_cache_hit"]}
+times = {"seconds": ended - began, "ended": ended, "later": statistics.median(later)}
+print(json.dumps({**times, "found": next((name for name, hits in found.items() if hits), None)}))

@@ -9,6 +9,7 @@ import pytest
 
 from racing import kernels
 from racing.race import in_new_process, median
+from racing.report import STARTS
 from support.fake_hip import MI300X
 from support.node import RocmNode
 
@@ -41,6 +42,8 @@ def test_start_of_a_model(race, results, tmp_path, model):
         }
     )
     frames, graphs, caches, cold, eager = samples.values()
+    found = [{sample["found"] for sample in each} for each in samples.values()]
+    assert found == [{"frames"}, {"graphs"}, {"stock"}, {None}, {None}]
     first = f"{model}: first call with --skip-tracing"
     results.compare(first, "stock warm caches", frames, caches, 8)
     results.compare(first, "a cold start", frames, cold, 50)
@@ -50,7 +53,7 @@ def test_start_of_a_model(race, results, tmp_path, model):
     results.compare(f"{model}: a later call", "stock Inductor", frames, caches, 1, **later)
     for how, each in samples.items():
         times = {"First call": median(each), "Whole process": median(each, "whole")}
-        results.note("Starts, in seconds", Model=model, Start=how, **times)
+        results.note(STARTS, Model=model, Start=how, **times)
 
 
 def test_a_kernel_hit(race, results, corpus, tmp_path):

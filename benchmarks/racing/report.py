@@ -9,6 +9,8 @@ from pathlib import Path
 from torchext.compiler.toolchain import find_toolchain
 from torchext.targets.installed import local_software
 
+STARTS = "Starts, in seconds"
+
 
 def markdown(results):
     rows = [
@@ -52,6 +54,27 @@ def plot(results, path):
     axes.set_xticks([0.5, 1, 2, 5, 10, 20], ["0.5", "1", "2", "5", "10", "20"])
     axes.set_xlabel("the peer's cost over torchext's (higher is better)")
     axes.legend()
+    figure.savefig(path, dpi=110)
+
+
+def plot_starts(rows, path):
+    """The README's chart."""
+    from matplotlib.figure import Figure
+
+    titles = {"smollm2": "SmolLM2-135M, one call", "training": "A 24-layer Llama, one training step"}
+    models = [*dict.fromkeys(row["Model"] for row in rows)]
+    figure = Figure(figsize=(9, 2.7), layout="constrained")
+    panels = figure.subplots(1, len(models), sharex=True, sharey=True, squeeze=False)[0]
+    for axes, model in zip(panels, models, strict=True):
+        times = {row["Start"]: row["Whole process"] for row in rows[::-1] if row["Model"] == model}
+        colours = ["#1f6fb2" if "pack" in start else "#a6a6a6" for start in times]
+        axes.bar_label(axes.barh([*times], [*times.values()], color=colours), fmt="%.1f s", padding=3)
+        axes.set_title(titles[model], fontsize=10, loc="left")
+        axes.margins(x=0.2)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel(
+        "Seconds from the process's start to its first result, on a stand-in for a node", fontsize=9
+    )
     figure.savefig(path, dpi=110)
 
 

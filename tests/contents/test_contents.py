@@ -151,8 +151,8 @@ def test_diff_names_what_came_went_and_changed(pack, text):
             "  ~ forward (a.py:5), training: x bfloat16[16, 64], 1 float32 weight",
             "      L['x'] is [16, 64] here, and was [8, 64]",
             "  - old (a.py:7), training, lowered backward: x bfloat16[2, 64], 1 float32 weight",
-            "kernels for gfx942: 1 came, 1 went, 2 changed, 1 with more spills, 1 with fewer spills, "
-            "1 with lower occupancy",
+            "kernel configs for gfx942: 1 came, 1 went, 2 changed, 1 with more spills, "
+            "1 with fewer spills, 1 with lower occupancy",
             "  + fresh: spills 1",
             "  - gone",
             "  ~ norm_2: spills 0 -> 4, occupancy 8 -> 1",

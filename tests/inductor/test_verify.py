@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import textwrap
 from dataclasses import replace
@@ -89,7 +90,7 @@ def test_another_model_fails_even_if_the_local_cache_has_it(built, verify):
     status, text = verify(pack, f"{models}:other", "--arch", "mi250")
     assert status == 1
     assert "other model" in text
-    assert "missed kernel triton_per_" in text
+    assert re.search(r"and \d+ more misses, which --json lists\nmi300x: hint: ", text)
     assert "would compile on mi250" in text
     assert "The GPU was virtual" in text
 

@@ -66,6 +66,17 @@ def test_the_last_line_counts_hits_and_misses_over_all_processes():
     assert outcome.log.read_text().endswith(f"torchext: {outcome.stats.summary()}\n")
 
 
+def test_a_job_that_missed_its_pack_ends_with_the_cause_and_the_cure(tmp_path):
+    job = """from torchext.job.misses import Miss
+for kind in ("kernel", "graph"): Miss(kind, "f", "other shape", "x is [2] here").count()"""
+    command = ["--", sys.executable, "-c", job]
+    done = torchext("run", "--no-log", "--pack", make_pack(tmp_path / "p"), *command)
+    cause, more, cure, _ = done.stderr.splitlines()
+    assert cause == "torchext: missed graph f: other shape (x is [2] here)"
+    assert ("and 1 more" in more, "torchext build -o PACK -- COMMAND" in cure) == (True, True)
+    assert len(torchext("run", "--no-log", *command).stderr.splitlines()) == 1  # a recording
+
+
 def test_json_keeps_the_childs_output_off_stdout():
     finished = torchext("run", "--json", "--", "echo", "hello")
     assert document(finished)["exit_code"] == 0

@@ -38,7 +38,8 @@ def _lines(changes: Sequence[Change], one_sided: set[str]) -> Iterator[str]:
             continue
         for where, part in groupby(group, key=lambda each: each.where):
             found = list(part)
-            yield one_line(f"{section}{where and ' for '}{where}: {_totals(found)}")
+            title = "kernel configs" if section == "kernels" else section
+            yield one_line(f"{title}{where and ' for '}{where}: {_totals(found)}")
             if section in SECTIONS and not (where in one_sided and len({c.change for c in found}) == 1):
                 yield from _listed(found)
 

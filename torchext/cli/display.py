@@ -12,19 +12,21 @@ from rich.console import Console
 from torchext.cli.result import say
 from torchext.progress import Progress
 
+_SECONDS_BEFORE_A_LINE = 1.0
 _SECONDS_BETWEEN_LINES = 10.0
 
 
 class _Lines(Progress):
+    """Work that is over at once says nothing."""
+
     def __init__(self) -> None:
-        self._printed: dict[str, float] = {}
+        self._due: dict[str, float] = {}
 
     def update(self, task: str, done: int, total: int | None = None) -> None:
         now = time.monotonic()
-        if task not in self._printed or now - self._printed[task] > _SECONDS_BETWEEN_LINES:
-            self._printed[task] = now
-            count = f": {done} of {total}" if total else f": {done}" if done else ""
-            say(f"{task}{count}")
+        if now > self._due.setdefault(task, now + _SECONDS_BEFORE_A_LINE):
+            self._due[task] = now + _SECONDS_BETWEEN_LINES
+            say(f"{task}: {done} of {total}" if total else f"{task}: {done}")
 
 
 class _Bars(Progress):

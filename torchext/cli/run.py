@@ -6,6 +6,7 @@ from torchext import runners
 from torchext.cli.main import Parser
 from torchext.cli.result import Result, say
 from torchext.errors import UsageError
+from torchext.runners.process import closing_lines
 from torchext.runners.registry import declared_options, load_runner
 
 
@@ -69,7 +70,7 @@ def run(args: argparse.Namespace) -> Result:
     if args.dry_run:
         return Result({"runner": name, "plan": plan.to_json()}, str(plan).splitlines())
     outcome = runners.run(plan, log=args.log, stdout=2 if args.json else 1, metrics=metrics)
-    _report(outcome)
+    _report(plan, outcome)
     if plan.tuning:
         say(f"torchext: {outcome.tuned} new result(s) of tuning are in {plan.tuning.pack}")
     document = {
@@ -84,8 +85,11 @@ def run(args: argparse.Namespace) -> Result:
     return Result(document, exit_code=outcome.exit_code)
 
 
-def _report(outcome: runners.Outcome) -> None:
+def _report(plan: runners.Plan, outcome: runners.Outcome) -> None:
     """On stderr, since stdout is the command's."""
     places = {"log": outcome.log, "checkpoints": outcome.checkpoints}
-    for line in [*(f"{name} in {path}" for name, path in places.items() if path), outcome.stats.summary()]:
+    for line in [
+        *(f"{name} in {path}" for name, path in places.items() if path),
+        *closing_lines(plan, outcome.stats),
+    ]:
         say(f"torchext: {line}")

@@ -8,7 +8,7 @@ from torchext.cli.like import Like, open_like, profiles_of, read_like
 from torchext.cli.result import Result, one_line, table
 from torchext.cli.source_options import add_like, add_source_options, command_of, source_options
 from torchext.errors import UsageError
-from torchext.job.misses import cure, grouped
+from torchext.job.misses import advice
 from torchext.targets import Profile, Software, parse_archs
 from torchext.virtual.command import Command
 from torchext.workloads import ModelSource, SourceOptions, parse_source
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from torchext.building.verify import Start
     from torchext.store import Pack
 
-_MISSES_SHOWN = 8  # for each profile; --json has them all
+_FRAMES_SHOWN = 8  # for each profile; --json has them all
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -118,18 +118,14 @@ def _counts(starts: list["Start"]) -> list[str]:
 def _remarks(start: "Start", by_command: bool) -> Iterator[str]:
     from torchext.cli.build import describe_run
 
-    misses, name = grouped(start.stats.details), start.profile.name
+    name = start.profile.name
     yield f"{name}: {describe_run(start.run)}"
     if not start.run.fits:
         yield f"{name}: warning: {start.run.shortage}"
-    yield from (f"{name}: missed {miss}" for miss in misses[:_MISSES_SHOWN])
-    if len(misses) > _MISSES_SHOWN:
-        yield f"{name}: and {len(misses) - _MISSES_SHOWN} more misses"
-    if misses:  # the first is the cause of most others
-        yield f"{name}: hint: {cure(start.stats.details[0], name, by_command)}"
+    yield from (f"{name}: {line}" for line in advice(start.stats.details, name, by_command))
     if frames := start.stats.frame_hits + sum(start.stats.frame_misses.values()):
         yield f"{name}: with --skip-tracing, {start.stats.frame_hits} of {frames} frames need no trace"
-    yield from (f"{name}: traced {miss}" for miss in start.stats.frame_details[:_MISSES_SHOWN])
+    yield from (f"{name}: traced {miss}" for miss in start.stats.frame_details[:_FRAMES_SHOWN])
     yield from (f"{start.profile.name}: not checked: {note}" for note in start.notes)
 
 

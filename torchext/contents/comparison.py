@@ -95,12 +95,15 @@ def _why(was: _Item, now: _Item) -> str:
                 miss.detail for miss in differences(now.stored.key, was.stored.key, by_command=True)
             ]:
                 return "; ".join(found)
+        if now.stored.key.stage == "frame":
+            return "its guards, its source files or its graph differ"
     shown = (
         "version",
         "shards",
         "left out",
         "unstored",
         "guards",
+        "needs",
         "untimed",
         "producer",
         "spills",

@@ -1,7 +1,7 @@
 """A kernel or a graph that was not in the store, and why. `stats()` counts misses by these words."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from torchext.job import journal
@@ -50,6 +50,11 @@ class Miss:
 
 _RECORD = "or record a run without strict: torchext run -- COMMAND"
 _IN_THE_IMAGE = "build the pack in this node's image: torchext build --like PACK -o NEW"
+_WITH_THE_COMMAND = (
+    "build again from this job's command: torchext build -o PACK -- COMMAND. "
+    "Let it run as far as this call, and add --any-size if sizes vary"
+)
+_MISSES_SHOWN = 8
 _ADD_GPU = "torchext build --like PACK --arch {gpu} -o PACK"
 _CURES = {
     DAMAGED: "torchext verify tells whether a pack is intact; a cache mends itself without strict",
@@ -67,6 +72,7 @@ _CURES = {
     ),
     OTHER_RANK: "build from this job's command, and name this rank in --ranks",
     NEVER_SEEN: f"build the pack from this job's model, {_RECORD}",
+    UNTUNED: "nothing: this run adds the tuned graph to the pack",
     LEFT_TO_TRITON: "run without strict",
     UNSTORABLE: "remove the cause, or compile this function with Inductor's own backend, "
     "whose kernels are still served",
@@ -77,8 +83,19 @@ _CURES = {
 
 def cure(miss: Miss, gpu: str, by_command: bool = False) -> str:
     if by_command and _RECORD in _CURES[miss.reason]:
-        return "build this job's own command until it gets here; --any-size helps where sizes vary"
+        return _WITH_THE_COMMAND
     return _CURES[miss.reason].format(gpu=gpu)
+
+
+def advice(misses: Sequence[Miss], gpu: str, by_command: bool) -> Iterator[str]:
+    """The first few, and the first one's cure. Kernels miss with their graph, and are then only counted."""
+    lines = grouped(misses)
+    shown = min(sum(miss.kind == "graph" for miss in misses) or len(lines), _MISSES_SHOWN)
+    yield from (f"missed {line}" for line in lines[:shown])
+    if lines[shown:]:
+        yield f"and {len(lines) - shown} more misses, which --json lists"
+    if misses and misses[0].reason in _CURES:  # a container may run another release
+        yield f"hint: {cure(misses[0], gpu, by_command)}"
 
 
 def grouped(misses: Iterable[Miss]) -> list[str]:

@@ -54,7 +54,7 @@ class Metrics:
             family = CounterMetricFamily(name, text, labels=["run", *labels])
             for (what, *values), total in sorted(self._totals.items()):
                 if what == event:
-                    family.add_metric([self._run, *values], total)
+                    family.add_metric([self._run, *values], round(total, 3))
             yield family
 
     @contextmanager

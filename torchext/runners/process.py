@@ -8,8 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from torchext import settings
 from torchext.errors import TorchextError, UnsupportedError
 from torchext.job import journal
+from torchext.job.misses import advice
 from torchext.job.stats import Stats
 from torchext.processes import Scratch
 from torchext.processes.foreground import run_in_foreground
@@ -77,7 +79,7 @@ def run(
             ) from None
         stats = Stats.of(journal.events(journal_directory(directory)))
         if writer:
-            writer.write(_encode(f"torchext: {stats.summary()}\n"))
+            writer.write(_encode("".join(f"torchext: {line}\n" for line in closing_lines(plan, stats))))
         return Outcome(
             exit_code,
             stats,
@@ -85,6 +87,13 @@ def run(
             plan.checkpoints,
             plan.tuning.finish() if plan.tuning else None,
         )
+
+
+def closing_lines(plan: Plan, stats: Stats) -> list[str]:
+    """A run that records or tunes is meant to miss."""
+    is_meant_to_hit = settings.PACKS in plan.environ and not plan.tuning
+    gpu = next((each.name for each in plan.system.gpus), "GPU")
+    return [*(advice(stats.details, gpu, by_command=True) if is_meant_to_hit else ()), stats.summary()]
 
 
 def journal_directory(run_directory: Path) -> Path:
