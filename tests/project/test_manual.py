@@ -1,15 +1,20 @@
 """The manual's commands, run where this machine can and parsed where it cannot."""
 
 import ast
+import os
 import re
 import shlex
+import shutil
 import sys
 
 import pytest
+import yaml
 
 from support import tools
 from support.fake_hip import MI300X
 from support.node import RocmNode
+from support.remotes import only_loopback as only_loopback
+from support.remotes import registry
 from torchext.cli.main import parse
 
 ROOT = tools.TESTS.parent
@@ -21,9 +26,19 @@ def blocks(text, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
+def _yaml_commands(node):
+    """A CI step's `run`, or a container's `command`."""
+    for name, value in node.items() if isinstance(node, dict) else enumerate(node):
+        if name in ("run", "command"):
+            yield value if isinstance(value, str) else shlex.join(value)
+        elif isinstance(value, dict | list):
+            yield from _yaml_commands(value)
+
+
 def commands(text):
-    """The arguments of each torchext command in a shell block, with the variables that precede it."""
-    for block in blocks(text, "sh"):
+    """The arguments of each torchext command in a shell or YAML block, with the variables that precede it."""
+    in_yaml = [line for block in blocks(text, "yaml") for line in _yaml_commands(yaml.safe_load(block))]
+    for block in [*blocks(text, "sh"), *in_yaml]:
         for line in block.replace("\\\n", " ").replace("$SLURM_ARRAY_TASK_ID", "0").splitlines():
             words = shlex.split(line, comments=True)
             if "torchext" in words:
@@ -58,27 +73,25 @@ def test_the_example_of_one_kernel_runs(tmp_path):
     assert "gfx942" in tools.torchext("inspect", tmp_path / "double.hipfb").stdout
 
 
-SERVE = """
-import torch
-from support.kernels import scale
-
-x = torch.compile(lambda x: x.sin())(torch.empty(64, device="cuda"))
-scale[(1,)](x, 64, BLOCK=64)
-"""
-
-
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_fleet_goes_from_build_to_roll_out(tmp_path, monkeypatch):
-    """As written, with a folder for the bucket, on the stand-in node."""
-    (tmp_path / "serve.py").write_text(SERVE)
-    (tmp_path / "bucket").mkdir()
+    """As written, but for the registry's address. Each `run` is on a new stand-in node."""
+    shutil.copy(ROOT / "examples/mlp.py", tmp_path / "train.py")
     monkeypatch.chdir(tmp_path)
-    machine, node = RocmNode(tmp_path, []), RocmNode(tmp_path, [MI300X])
-    text = "".join(section("docs/fleet.md", title) for title in ("3", "4", "5", "Record"))
-    text = text.replace("s3://fleet/packs", f"file://{tmp_path}/bucket").replace(
-        "python ", f"{sys.executable} "
-    )
-    for variables, arguments in commands(text):
-        where = node if arguments[0] == "run" else machine
-        where.torchext(*arguments, env={**variables, "XDG_STATE_HOME": tmp_path / "state"})
-    assert "scale" in machine.torchext("inspect", "recorded.pack", "--arch", "mi250").stdout
+    monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setenv("TORCHEXT_CODEGEN", "triton")
+    machine, strict = RocmNode(tmp_path, []), []
+    text = "".join(section("docs/fleet.md", title) for title in ("3", "4", "5", "Upgrade", "Record"))
+    with registry(tmp_path) as address:
+        for variables, arguments in commands(text.replace("registry.example.com", address)):
+            where = RocmNode(tmp_path, [MI300X]) if arguments[0] == "run" else machine
+            done = where.torchext(*arguments, env=variables, check="diff" not in arguments)
+            if "diff" in arguments:  # the tuning is not in the new pack
+                assert (done.returncode, "tuning for gfx942" in done.stdout) == (1, True), done.stdout
+            if "--strict" in arguments:
+                strict.append((done.stderr.splitlines()[-1], len(where.loads()), len(where.launches())))
+    [(counts, kernels, launches)] = strict
+    assert counts == f"torchext: kernels: {kernels} hit, 0 missed, 0 built; graphs: 1 hit, 0 missed"
+    assert launches == 5 * kernels > 0  # each once a step, so none was timed
+    assert "gfx90a" in machine.torchext("inspect", "recorded.pack", "--kernel", "*gelu*").stdout

@@ -1,4 +1,4 @@
-"""A stored graph (docs/backend.md): one line of JSON, then a pickle without device index or group names.
+"""A stored graph (docs/formats.md): one line of JSON, then a pickle without device index or group names.
 
 The line says whom the entry serves and is safe to read. The pickle is code.
 """

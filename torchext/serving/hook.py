@@ -105,8 +105,12 @@ def _uninstall_if_unused() -> None:
 
 
 def _warn_of_other_software(store: Store) -> None:
-    for pack in store.packs:
-        if differences := pack.manifest.software.differences(local_software()):
+    """During an upgrade nodes get a pack for each build, so one whose sources another has is no fault."""
+    others = {pack: pack.manifest.software.differences(local_software()) for pack in store.packs}
+    labels = {pack: {each.label for each in pack.manifest.origin.contributions} for pack in store.packs}
+    served = {label for pack in store.packs if not others[pack] for label in labels[pack]}
+    for pack, differences in others.items():
+        if differences and not (labels[pack] and labels[pack] <= served):
             sides = "; ".join(
                 f"{what} {theirs}, and this node has {ours}" for what, theirs, ours in differences
             )
