@@ -12,7 +12,7 @@ def loss_of(x, target):
     return (model(x) - target).square().mean()
 
 
-for step in range(5):
+for _ in range(5):
     x, target = torch.randn(32, 256).cuda(), torch.randn(32, 10).cuda()
     loss_of(x, target).backward()
     optimizer.step()

@@ -26,6 +26,7 @@ from torchext.job import journal
 from torchext.serving import compiled_kernel
 from torchext.store import Cache, Store, write_pack
 from torchext.store.entry import KERNELS
+from torchext.store.provenance import COMMAND, Contribution
 from torchext.targets import parse_archs, targets_of
 from torchext.targets.installed import local_software
 
@@ -205,6 +206,21 @@ def test_a_pack_of_another_torch_draws_one_warning_naming_both(tmp_path, caplog)
             torchext.enable(tmp_path / "old.pack").disable()
     [warning] = caplog.messages
     assert f"torch 2.1.0, and this node has {local_software().torch}" in warning
+
+
+@pytest.mark.parametrize(("command", "warnings"), [("python train.py", 0), ("python eval.py", 1)])
+def test_an_upgrades_old_pack_draws_no_warning_if_the_new_has_its_sources(
+    command, warnings, tmp_path, caplog
+):
+    for name, built, software in [
+        ("old", "python train.py", replace(local_software(), torch="2.1.0")),
+        ("new", command, local_software()),
+    ]:
+        made = [Contribution(COMMAND, built, profile=parse_archs("mi300x")[0].identity)]
+        write_pack(tmp_path / name, [], software=software, profiles=["mi300x"], contributions=made)
+    with caplog.at_level(logging.WARNING, "torchext"):
+        torchext.enable([tmp_path / "old", tmp_path / "new"]).disable()
+    assert len(caplog.messages) == warnings
 
 
 def test_a_hit_skips_tritons_constructor_unless_it_sets_something_unknown(pack, monkeypatch):

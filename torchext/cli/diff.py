@@ -76,6 +76,5 @@ def _listed(changes: list[Change]) -> Iterator[str]:
 
 def _line(each: Change) -> tuple[str, str]:
     spills = (each.new or {}).get("spills") if each.change == CAME else None
-    return one_line(f"{_SIGNS[each.change]} {each.name}"), f"spills {spills}" if spills else one_line(
-        each.detail
-    )
+    why = f"spills {spills}" if spills else each.detail
+    return one_line(f"{_SIGNS[each.change]} {each.name}"), one_line(why)

@@ -51,7 +51,7 @@ class Miss:
 _RECORD = "or record a run without strict: torchext run -- COMMAND"
 _IN_THE_IMAGE = "build the pack in this node's image: torchext build --like PACK -o NEW"
 _WITH_THE_COMMAND = (
-    "build again from this job's command: torchext build -o PACK -- COMMAND. "
+    "build again from this job's command: torchext build --arch GPUS -o PACK -- COMMAND. "
     "Let it run as far as this call, and add --any-size if sizes vary"
 )
 _MISSES_SHOWN = 8
