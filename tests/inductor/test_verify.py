@@ -90,7 +90,8 @@ def test_another_model_fails_even_if_the_local_cache_has_it(built, verify):
     status, text = verify(pack, f"{models}:other", "--arch", "mi250")
     assert status == 1
     assert "other model" in text
-    assert re.search(r"and \d+ more misses, which --json lists\nmi300x: hint: ", text)
+    assert "from the code that this job runs: torchext build --like PACK -o NEW" in text
+    assert re.search(r"and \d+ more misses, which --json lists\nmi250: hint: ", text)
     assert "would compile on mi250" in text
     assert "The GPU was virtual" in text
 

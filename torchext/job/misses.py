@@ -65,7 +65,10 @@ _CURES = {
         (OTHER_SPECIALISATION, OTHER_DTYPE, OTHER_SHAPE, OTHER_INPUT, OUTSIDE_GUARDS),
         f"build with this job's dtypes and shapes, {_RECORD}",
     ),
-    **dict.fromkeys((OTHER_SOURCE, OTHER_MODEL), "build again from the code that this job runs"),
+    **dict.fromkeys(
+        (OTHER_SOURCE, OTHER_MODEL),
+        "build again from the code that this job runs: torchext build --like PACK -o NEW",
+    ),
     **dict.fromkeys((OTHER_TRITON_BUILD, *OTHER_SOFTWARE.values()), _IN_THE_IMAGE),
     **dict.fromkeys(
         (OTHER_LAYOUT, OTHER_DEVICE, OTHER_CPU), "record a run on this node: torchext run -- COMMAND"
