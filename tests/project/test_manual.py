@@ -36,7 +36,7 @@ def _yaml_commands(node):
 
 
 def commands(text):
-    """The arguments of each torchext command in a shell, console or YAML block, with the variables that precede it."""
+    """The arguments of each torchext command in a block, with the variables that precede it."""
     in_yaml = [line for block in blocks(text, "yaml") for line in _yaml_commands(yaml.safe_load(block))]
     typed = re.findall(r"^\$ (.*)", "".join(blocks(text, "console")), re.MULTILINE)
     for block in [*blocks(text, "sh"), *in_yaml, *typed]:
