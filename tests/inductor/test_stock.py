@@ -55,7 +55,7 @@ def graphs(tmp_path):
 def test_its_graphs_hit_and_a_miss_is_an_error_only_from_a_commands_pack(graphs, start):
     assert [start(graphs, kind, torch.randn(4, 8)) for kind in (MODEL, COMMAND)] == [1, 1]
     assert start(graphs, MODEL, torch.randn(5, 8)) == 0
-    with pytest.raises(StrictMiss, match=r"(?s)other shape.*build this job's own command"):
+    with pytest.raises(StrictMiss, match=r"(?s)other shape.*build again from this job's command"):
         start(graphs, COMMAND, torch.randn(5, 8))
     with pytest.raises(StrictMiss, match=r"grad mode is off here, and was on"), torch.no_grad():
         start(graphs, COMMAND, torch.randn(4, 8))

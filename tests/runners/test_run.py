@@ -73,7 +73,7 @@ for kind in ("kernel", "graph"): Miss(kind, "f", "other shape", "x is [2] here")
     done = torchext("run", "--no-log", "--pack", make_pack(tmp_path / "p"), *command)
     cause, more, cure, _ = done.stderr.splitlines()
     assert cause == "torchext: missed graph f: other shape (x is [2] here)"
-    assert ("and 1 more" in more, "torchext build -o PACK -- COMMAND" in cure) == (True, True)
+    assert ("and 1 more" in more, "build --arch GPUS -o PACK -- COMMAND" in cure) == (True, True)
     assert len(torchext("run", "--no-log", *command).stderr.splitlines()) == 1  # a recording
 
 
