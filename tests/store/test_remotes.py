@@ -10,7 +10,7 @@ from functools import partial
 
 import pytest
 
-from support.remotes import QUOTED, SECRET, free_address, program, served, slow_link, started
+from support.remotes import QUOTED, SECRET, free_address, in_thread, program, served, slow_link, started
 from support.remotes import only_loopback as only_loopback
 from support.stores import cli, contents, flip, in_processes, key, make_pack
 from torchext import settings
@@ -67,15 +67,14 @@ def pack(tmp_path):
 
 @pytest.fixture
 def web(pack):
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.body, server.fault, server.requests = pack.path.read_bytes(), None, []
-        server.closing = threading.Event()
-        server.url = f"http://127.0.0.1:{server.server_port}/model.pack"
-        server.downloads = lambda: [method for method, _, _ in server.requests].count("GET")
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.body, server.fault, server.requests = pack.path.read_bytes(), None, []
+    server.closing = threading.Event()
+    server.downloads = lambda: [method for method, _, _ in server.requests].count("GET")
+    with in_thread(server) as address:
+        server.url = f"http://{address}/model.pack"
         yield server
         server.closing.set()
-        server.shutdown()
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from torchext.errors import BundleError
 from torchext.graphs.differences import in_words, short_name
 from torchext.graphs.head import GraphKey
 from torchext.graphs.options import autocast_of, mode_of
-from torchext.targets import without_registers
+from torchext.store.provenance import profile_of_gpu
 
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 UNNAMED = "a function"
@@ -36,7 +36,7 @@ class Stored:
             key = GraphKey.from_json(head["key"])
             document = {"key": name, "function": str(head.get("name", UNNAMED))}
             document |= {} if key.stage == "frame" else _graph(key, head)
-            return cls(key, without_registers(key.gpu.partition("; ")[0]), document, _label(document))
+            return cls(key, profile_of_gpu(key.gpu), document, _label(document))
         except MALFORMED:
             return None
 

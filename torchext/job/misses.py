@@ -55,11 +55,11 @@ _WITH_THE_COMMAND = (
     "Let it run as far as this call, and add --any-size if sizes vary"
 )
 _MISSES_SHOWN = 8
-_ADD_GPU = "torchext build --like PACK --arch {gpu} -o PACK"
+ADD_GPU = "torchext build --like PACK --arch {gpu} -o PACK"
 _CURES = {
     DAMAGED: "torchext verify tells whether a pack is intact; a cache mends itself without strict",
-    NO_SUCH_TARGET: f"{_ADD_GPU}; for a recording, leave out --like",
-    OTHER_GPU: _ADD_GPU,
+    NO_SUCH_TARGET: f"{ADD_GPU}; for a recording, leave out --like",
+    OTHER_GPU: ADD_GPU,
     OTHER_OPTION: "build with the options and variables that this job uses",
     **dict.fromkeys(
         (OTHER_SPECIALISATION, OTHER_DTYPE, OTHER_SHAPE, OTHER_INPUT, OUTSIDE_GUARDS),

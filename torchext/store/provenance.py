@@ -91,8 +91,13 @@ def thinned(made: Sequence[Contribution], profiles: set[str]) -> tuple[Contribut
 def profile_of_graph(entry: bytes) -> str | None:
     """The identity of the profile that a graph's entry serves, from its first line."""
     with suppress(ValueError, TypeError, KeyError, AttributeError):
-        return without_registers(json.loads(entry.partition(b"\n")[0])["key"]["gpu"].partition("; ")[0])
+        return profile_of_gpu(json.loads(entry.partition(b"\n")[0])["key"]["gpu"])
     return None
+
+
+def profile_of_gpu(gpu: str) -> str:
+    """The identity of the profile in a graph key's `gpu`."""
+    return without_registers(gpu.partition("; ")[0])
 
 
 def gaps(made: Sequence[Contribution], profile: str, name: str, pack: str) -> Iterator[tuple[bool, str]]:
