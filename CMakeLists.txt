@@ -51,7 +51,7 @@ if(SKBUILD)
   target_link_libraries(_shim PRIVATE torchext_core Python::Module)
   install(TARGETS _shim LIBRARY DESTINATION torchext/bundle)
 
-  add_subdirectory(csrc/isolation)
+  add_subdirectory(csrc/sandbox)
   add_subdirectory(csrc/pjrt)
   add_subdirectory(csrc/virtual)
 endif()

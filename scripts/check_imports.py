@@ -17,7 +17,7 @@ LAYERS = (
         "redaction",
         "_imports",
         "processes",
-        "isolation",
+        "sandbox",
     ),
     *(
         "targets",
@@ -99,7 +99,7 @@ def fault(file: str, name: str) -> str | None:
         return "a private name of torch outside the files listed for them"
     if of_triton and file not in USE_TRITONS_INTERNALS:
         return "an internal name of Triton outside the files listed for them"
-    is_patched = package == "patched" and layer not in ("isolation", "servers")  # those patch other libraries
+    is_patched = package == "patched" and layer not in ("sandbox", "servers")  # those patch other libraries
     if (of_torch or of_triton or is_patched) and not LISTED.issuperset(rest):
         return "needs.py does not list it"
     return None

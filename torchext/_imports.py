@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.machinery import ModuleSpec
@@ -17,8 +18,22 @@ def when_imported(name: str, callback: Callable[[], object]) -> Callable[[], Non
     """
     watcher = _Watcher(name, callback)
     sys.meta_path.insert(0, watcher)
-    watcher.fire_if_ready()
+    if outer := _import_under_way(name.partition(".")[0]):
+        watcher.wait_for(outer)
+    else:
+        watcher.fire_if_ready()
     return watcher.cancel
+
+
+def _import_under_way(package: str) -> ModuleSpec | None:
+    """This thread's outermost. Dynamo's imports Triton, and so runs the callbacks that wait for that."""
+    specs = [
+        frame.f_globals.get("__spec__")
+        for frame, _ in traceback.walk_stack(sys._getframe())
+        if frame.f_code.co_name == "<module>"
+    ]
+    running = (spec for spec in reversed(specs) if spec and getattr(spec, "_initializing", False))
+    return next((spec for spec in running if spec.name.partition(".")[0] == package), None)
 
 
 class _Watcher:
@@ -57,11 +72,27 @@ class _Watcher:
         finally:
             self._thread.depth -= 1
         if not self._thread.depth:
-            # The import system binds a submodule to its parent only after this returns.
-            parent, _, child = module.__name__.rpartition(".")
-            if parent in sys.modules and module.__name__ in sys.modules:
-                setattr(sys.modules[parent], child, sys.modules[module.__name__])
-            self.fire_if_ready(module)
+            self._finished(module)
+
+    def wait_for(self, spec: ModuleSpec) -> None:
+        """An import that began before this watched. Its end shows only in that the spec is marked."""
+        kind, self._thread.depth = type(spec), 1  # that of an earlier watcher, perhaps
+
+        def mark(spec: ModuleSpec, name: str, value: object) -> None:
+            if is_over := name == "_initializing" and not value:
+                spec.__class__, self._thread.depth = kind, 0
+            kind.__setattr__(spec, name, value)
+            if is_over and spec.name in sys.modules:
+                self._finished(sys.modules[spec.name])
+
+        spec.__class__ = type(kind.__name__, (kind,), {"__setattr__": mark})
+
+    def _finished(self, module: ModuleType) -> None:
+        # The import system binds a submodule to its parent only after this returns.
+        parent, _, child = module.__name__.rpartition(".")
+        if parent in sys.modules and module.__name__ in sys.modules:
+            setattr(sys.modules[parent], child, sys.modules[module.__name__])
+        self.fire_if_ready(module)
 
 
 class _Loader:

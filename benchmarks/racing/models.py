@@ -7,8 +7,8 @@ import time
 from functools import partial
 
 import torchext
+from support.virtual_jobs import run_on_gpus
 from torchext.targets import parse_archs
-from torchext.virtual import run_on_gpus
 from torchext.workloads import parse_source
 
 
@@ -35,8 +35,7 @@ def compile_each(model, archs):
     started, source = time.perf_counter(), parse_source(model)
     directories = {name: os.environ[name] for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
     work = partial(compile_as_stock, source, directories, len(os.sched_getaffinity(0)))
-    preload = ["torchext._backend", "torchext.workloads.calling", *source.preload]
-    peaks = [run_on_gpus(parse_archs(arch), work, label=model, preload=preload)[0] for arch in archs]
+    peaks = [run_on_gpus(parse_archs(arch), work, label=model)[0] for arch in archs]
     return {"seconds": time.perf_counter() - started, "peak_mib": max(peaks)}
 
 

@@ -49,7 +49,6 @@ constexpr std::size_t kTextSize = 256;
 
 char properties[kSize];
 int device_count = 0;
-bool properties_were_read = false;
 thread_local int current_device = 0;
 
 template <typename T>
@@ -95,9 +94,6 @@ TORCHEXT_EXPORT void torchext_set_device(const TorchextDevice* device) {
   device_count = device->count;
 }
 
-// ATen keeps the first properties that it reads, so a process that has read them serves no other profile.
-TORCHEXT_EXPORT int torchext_properties_were_read() { return properties_were_read; }
-
 TORCHEXT_EXPORT int hipGetDeviceCount(int* count) {
   if (count == nullptr) return kInvalidValue;
   *count = device_count;
@@ -115,7 +111,6 @@ TORCHEXT_EXPORT int hipGetDevicePropertiesR0600(void* out, int device) {
   const int status = check(device);
   if (status != kSuccess) return status;
   std::memcpy(out, properties, kSize);
-  properties_were_read = true;
   return kSuccess;
 }
 

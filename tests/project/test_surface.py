@@ -20,7 +20,7 @@ FUNCTIONS = {
     "compile_kernel": "fn * signature constexprs archs options codegen",
     "compile_llvm_ir": "path * archs lds wave_size codegen",
     "enable": "packs strict skip_tracing",
-    "prebuild": "source archs output * codegen jobs options",
+    "prebuild": "source archs output * codegen jobs allow_host allow_writes log record_command options",
     "stats": "",
     "wait": "",
 }
@@ -28,8 +28,8 @@ CLASSES = ["BuildError", "FatKernel", "StrictMiss", "TorchextError", "Unsupporte
 FIELDS = {
     BuildReport: "profiles targets codegen kernels graphs notes output cache seconds runs log "
     "frames traced untimed",
-    RunReport: "profile peak_memory memory world_size ranks steps ending requests",
-    Command: "words steps idle nnodes nproc_per_node gpus ranks any_size allow_writes log",
+    RunReport: "profile peak_memory memory world_size ranks steps ending requests refused skipped",
+    Command: "words steps idle nnodes nproc_per_node gpus ranks any_size",
     KernelReport: "name key slices rejections",
     SliceReport: "size producer built",
     Stats: "hits builds misses graph_hits graph_misses details frame_hits frame_misses frame_details",
@@ -40,10 +40,11 @@ FIELDS = {
 MODEL = (
     "--dtype --dynamic --mode --option --inference-mode --train --autocast --optimizer --batch-size "
     "--seq-len --decode --model-class --trust-remote-code "
-    "--steps --idle --nnodes --nproc-per-node --gpus --ranks --allow-writes --any-size --log"
+    "--steps --idle --nnodes --nproc-per-node --gpus --ranks --allow-writes --any-size --log --allow-host"
 )
 FLAGS = {
-    "build": f"--arch -o --output --codegen -j --jobs --ray --shard --like {MODEL} --lds --wave-size",
+    "build": f"--arch -o --output --codegen -j --jobs --ray --shard --like {MODEL} --lds --wave-size "
+    "--record-command",
     "verify": f"--arch --like {MODEL}",
     "inspect": "--arch --kernel --asm --extract",
     "doctor": "--run --write-profile",

@@ -12,8 +12,8 @@ import types
 from pathlib import Path
 from typing import NamedTuple
 
+from support.virtual_jobs import run_on_gpus
 from torchext.targets import parse_archs
-from torchext.virtual import run_on_gpus
 
 
 class Launch(NamedTuple):

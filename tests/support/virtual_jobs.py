@@ -3,18 +3,27 @@
 import contextlib
 import dataclasses
 import functools
+import importlib
 import os
 import pkgutil
 import resource
 import signal
 import sys
+import tempfile
 import time
 import traceback
+from multiprocessing import Pipe
+from pathlib import Path
 
+from torchext import settings
 from torchext.errors import Explained, UsageError
 from torchext.processes import send
+from torchext.progress import Progress
+from torchext.sandbox.access import Access
 from torchext.targets import PROFILES
-from torchext.virtual import Worker, run_on_gpus
+from torchext.virtual import Worker
+from torchext.virtual.command import Call
+from torchext.virtual.launcher import run_command
 
 
 @dataclasses.dataclass
@@ -23,15 +32,55 @@ class Raised:
     text: str
 
 
-def run_cases(cases, gpu="mi300x", **options):
-    """Each of `cases` (name -> ("module:function", arguments)) in a worker of its own, after one import."""
-    seats = [dataclasses.replace(PROFILES[gpu], name=name) for name in cases]
-    results = run_on_gpus(seats, functools.partial(case, cases), label="a test", **options)
-    return dict(zip(cases, results, strict=True))
+def run_on_gpus(
+    profiles, function, label="a test", env=None, on_message=lambda *_: None, seconds=600, **options
+):
+    """Its result on each, with no hook of a build's. It may write to the tests' temporary directories."""
+    clusters, _ = run_command(
+        dataclasses.replace(Call.of(function, label), idle=seconds),
+        profiles,
+        dict,
+        access=Access(),
+        on_message=on_message,
+        variables=lambda _: env or {},
+        progress=Progress(),
+        ours=[_temporary_root()],
+        **options,
+    )
+    return [cluster.runs[0].returned.value for cluster in clusters]
 
 
-def case(cases):
-    function, arguments = cases[Worker.current.profile.name]
+def _temporary_root():
+    cache, temporary = settings.cache_dir(), Path(tempfile.gettempdir())
+    return next((each for each in cache.parents if each.parent == temporary), cache)
+
+
+def run_cases(cases, gpu="mi300x", preload=(), env=None):
+    """Each of `cases` (name -> ("module:function", arguments)) in a process of its own, after one import."""
+    return run_on_gpus([PROFILES[gpu]], functools.partial(_in_forks, cases, preload), env=env)[0]
+
+
+def _in_forks(cases, preload):
+    for module in preload:
+        importlib.import_module(module)
+    results = {}
+    for name, (function, arguments) in cases.items():
+        ours, theirs = Pipe()
+        if not (pid := os.fork()):
+            try:
+                os.environ.update(
+                    {each: tempfile.mkdtemp() for each in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
+                )
+                theirs.send(case(function, arguments))
+            finally:
+                os._exit(0)
+        theirs.close()
+        results[name] = ours.recv()
+        os.waitpid(pid, 0)
+    return results
+
+
+def case(function, arguments):
     try:
         return pkgutil.resolve_name(function)(*arguments)
     except Explained as error:
@@ -74,7 +123,7 @@ def converse(count):
     for number in range(count):
         send(number)
     print("what a model prints stays in the worker's log")
-    return os.getppid(), torch.cuda.get_device_properties(0).multi_processor_count
+    return torch.cuda.get_device_properties(0).multi_processor_count
 
 
 def misbehave(how):

@@ -177,7 +177,7 @@ def undone_patch():
     )
     torch._dynamo.device_interface.caching_worker_device_properties.clear()
     torch._inductor.runtime.hints.DeviceProperties.create.cache_clear()
-    startup.work(Worker.current, b"")
+    startup.check(Worker.current)
 
 
 def _interpret(kernel, *args, stream, **kwargs):

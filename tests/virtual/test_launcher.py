@@ -3,9 +3,9 @@ from functools import partial
 import pytest
 
 from support import virtual_jobs
+from support.virtual_jobs import run_on_gpus
 from torchext.errors import BuildError, UnsupportedError, UsageError
 from torchext.targets import parse_archs
-from torchext.virtual import run_on_gpus
 
 BOTH = parse_archs("mi250,mi300x")
 
@@ -16,26 +16,17 @@ def converse(**options):
         BOTH,
         partial(virtual_jobs.converse, 3),
         label="a model",
-        on_message=lambda profile, message: message is None or messages.append((profile.name, message)),
+        on_message=lambda profile, message: type(message) is int and messages.append((profile.name, message)),
         **options,
     )
     return results, messages
 
 
-def test_workers_share_one_import_and_each_sees_its_own_gpu(capfd):
-    ((first_parent, first_units), (second_parent, second_units)), messages = converse(parallel=1)
-    assert first_parent == second_parent
-    assert (first_units, second_units) == (104, 304)
+def test_each_call_sees_its_own_gpu(capfd):
+    units, messages = converse(parallel=1)
+    assert units == [104, 304]
     assert messages == [(name, number) for name in ("mi250", "mi300x") for number in range(3)]
     assert capfd.readouterr() == ("", "")
-
-
-def test_a_module_that_reads_the_gpu_at_import_is_imported_for_each_profile(tmp_path, monkeypatch):
-    (tmp_path / "curious.py").write_text("import torch\nNAME = torch.cuda.get_device_name()\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    ((first_parent, first_units), (second_parent, second_units)), _ = converse(preload=["curious"])
-    assert first_parent != second_parent
-    assert (first_units, second_units) == (104, 304)
 
 
 def misbehave(how, profiles=BOTH, **options):
@@ -57,13 +48,13 @@ def test_a_hang_shows_where_the_worker_is():
     with pytest.raises(
         BuildError, match=r"model.py:make on the virtual mi300x hung \(no progress for \d+ s\)"
     ) as raised:
-        misbehave("hang", BOTH[1:], timeout=3)
+        misbehave("hang", BOTH[1:], seconds=3)
     assert any("in misbehave" in line for line in raised.value.evidence)
 
 
 def test_a_worker_that_computes_gets_more_time_but_not_for_ever():
     with pytest.raises(BuildError, match=r"hung \(no progress for 4 s\)"):
-        misbehave("spin", BOTH[1:], timeout=0.5)
+        misbehave("spin", BOTH[1:], seconds=0.5)
 
 
 def test_a_jobs_own_error_keeps_its_kind_and_wording():
@@ -72,7 +63,9 @@ def test_a_jobs_own_error_keeps_its_kind_and_wording():
     assert str(raised.value) == "the job's own error\n  its evidence\n  hint: its hint"
 
 
-def test_a_failed_start_names_the_model_and_the_profiles():
-    with pytest.raises(UnsupportedError, match=r"virtual mi250, mi300x for model\.py:make") as raised:
-        misbehave("crash", preload=["a_module_that_is_not_there"])
+def test_a_failed_start_names_the_model_and_the_profile(tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text("import a_module_that_is_not_there")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UnsupportedError, match=r"virtual mi300x for model\.py:make") as raised:
+        misbehave("crash", BOTH[1:])
     assert "a_module_that_is_not_there" in raised.value.evidence[0]

@@ -1,32 +1,51 @@
-"""What each process of a user's command does in place of a node's hook: it records, or it looks up."""
+"""What each process of a command does in place of a node's hook: it records, or it looks up."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from torchext.building.compilers import count_compilers
 from torchext.compiler.codegen import Codegen
-from torchext.inductor.enabling import Hook, enable
+from torchext.inductor.enabling import enable
 from torchext.inductor.role import Role
 from torchext.patching import Patches
 from torchext.servers import joining
 from torchext.serving import hook
 from torchext.store import Store
 from torchext.virtual import compiles
+from torchext.virtual.command import Call, Command
+from torchext.workloads import ModelSource
+
+Workload = Callable[[Any], object]  # sends its graphs through the Dynamo backend that it is given
 
 
-def record(store: Store, codegen: Codegen, any_size: bool) -> None:
+def record(store: Store, codegen: Codegen, any_size: bool, role: Role) -> None:
     from torchext.virtual import recording
 
     recording.record(Patches(), store, codegen)
-    joining.join(Role.BUILD, compiles.watch(Role.BUILD, any_size))
+    joining.join(role, compiles.watch(role, any_size))
 
 
 def look_up(pack: str) -> None:
-    serve_from(pack)
+    """A miss is counted, and it goes on to find the next."""
+    count_compilers()
+    enable([pack], strict=False, skip_tracing=False)
+    if hook.active() is None:
+        enable([pack], strict=True)  # raises the reason
     joining.join(Role.VERIFY, compiles.watch(Role.VERIFY, any_size=False))
 
 
-def serve_from(pack: str) -> Hook:
-    """As the gate does: a miss is counted, and it goes on to find the next."""
-    count_compilers()
-    serving = enable([pack], strict=False, skip_tracing=False)
-    if hook.active() is None:
-        enable([pack], strict=True)  # raises the reason
-    return serving
+def command_for(source: ModelSource | Command) -> Command:
+    if isinstance(source, Command):
+        return source
+    return calling(source.run, source.label, source.options.serves_any_size)
+
+
+def calling(workload: Workload, label: str, any_size: bool = False) -> Call:
+    return Call.of(partial(_with_the_backend, workload), label, any_size)
+
+
+def _with_the_backend(workload: Workload) -> None:
+    from torchext.inductor.backend import Backend
+
+    workload(Backend.replacement)

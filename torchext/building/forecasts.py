@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from torchext import settings
+from torchext.building.commands import calling
 from torchext.building.session import BuildSession
 from torchext.building.tracing import trace
 from torchext.bundle import Bundle
@@ -15,6 +16,7 @@ from torchext.errors import Explained, TorchextError
 from torchext.inductor.role import Role
 from torchext.job import queue
 from torchext.processes import usable_cores
+from torchext.sandbox.access import Access
 from torchext.store import Cache, Store
 from torchext.store.entry import KERNELS
 from torchext.targets import Profile
@@ -53,7 +55,7 @@ def _build(profiles: Sequence[Profile], cache: Cache, codegen: str | None, graph
     label = ", ".join(dict.fromkeys(graph.name for graph in graphs))
     # The model needs the node's cores and memory more.
     with BuildSession(Store(cache), codegen, jobs=min(4, usable_cores())) as session:
-        trace(session, profiles, partial(_compile, graphs), label, role=Role.FORECAST)
+        trace(session, profiles, calling(partial(_compile, graphs), label), Access(), Role.FORECAST)
         report = session.finish(None, profiles)
     kernels = {kernel.key: [*kernel.slices, *kernel.rejections] for kernel in report.kernels}
     for graph in graphs:

@@ -5,14 +5,16 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torchext.building.commands import command_for
 from torchext.building.recipes import submit_recipes
 from torchext.building.report import BuildReport
 from torchext.building.session import BuildSession
 from torchext.building.sources import Source, contribution_of
-from torchext.building.tracing import trace, trace_command
+from torchext.building.tracing import trace
 from torchext.compiler.foreign_ir import ForeignIr
 from torchext.errors import BuildError
 from torchext.inductor.fleet import fleet
+from torchext.sandbox.access import Access, Hosts
 from torchext.store import Cache, Pack, Store, check_output
 from torchext.targets import Archs, Profile
 from torchext.targets.installed import local_software
@@ -29,6 +31,10 @@ def prebuild(
     *,
     codegen: str | None = None,
     jobs: int | None = None,
+    allow_host: Hosts | None = None,
+    allow_writes: bool = False,
+    log: Output = None,
+    record_command: bool = False,
     **options: Any,
 ) -> BuildReport:
     """Build the graphs and kernels of `source` for `archs`, into the cache and the pack `output`.
@@ -36,16 +42,24 @@ def prebuild(
     `source` is "file.py:factory", "module:factory", "hf:NAME" or the factory itself, which returns
     `(model, example_inputs)`. `options` say how the nodes call the model: see `SourceOptions`.
     Or it is a command, as a list of words, with the `options` of `Command`.
+    It runs in a sandbox. It can read and write at each of `allow_host`, and changes nothing else.
     """
     parsed: Source
     if isinstance(source, list | tuple):
         parsed = Command.parse(source, **options)
     else:
         parsed = parse_source(source, SourceOptions.parse(**options))  # type: ignore[arg-type]
-    return build([(parsed, fleet(archs))], output, codegen=codegen, jobs=jobs)
+    access = Access.parse(allow_host, allow_writes, log)
+    return build([(parsed, fleet(archs))], output, access, record_command, codegen=codegen, jobs=jobs)
 
 
-def build(parts: Sequence[tuple[Source, Sequence[Profile]]], output: Output, **how: Any) -> BuildReport:
+def build(
+    parts: Sequence[tuple[Source, Sequence[Profile]]],
+    output: Output,
+    access: Access,
+    record_command: bool,
+    **how: Any,
+) -> BuildReport:
     """The stages of a build, of each source for its profiles. `how` is as for `BuildSession`.
 
     A pack or a cache comes alone. The output is written once, so it gains all of the sources or none.
@@ -57,7 +71,7 @@ def build(parts: Sequence[tuple[Source, Sequence[Profile]]], output: Output, **h
     with BuildSession(_open_store(first, output), **how) as session:
         for source, own in parts:
             session.source = contribution_of(source)
-            _submit_kernels(session, source, own, output)  # they are compiled as they come
+            _submit_kernels(session, source, own, output, access)  # they are compiled as they come
         for run in session.runs:
             if not run.fits:
                 warnings.warn(run.shortage, stacklevel=2)
@@ -93,21 +107,12 @@ def _open_store(source: Source, output: Output) -> Store:
 
 
 def _submit_kernels(
-    session: BuildSession, source: Source, profiles: Sequence[Profile], output: Output
+    session: BuildSession, source: Source, profiles: Sequence[Profile], output: Output, access: Access
 ) -> None:
-    if isinstance(source, ModelSource | Command) and output is not None:
-        session.include_helper()
-    if isinstance(source, ModelSource):
-        trace(
-            session,
-            profiles,
-            source.run,
-            source.label,
-            source.preload,
-            any_size=source.options.serves_any_size,
-        )
-    elif isinstance(source, Command):
-        trace_command(session, profiles, source)
+    if isinstance(source, ModelSource | Command):
+        if output is not None:
+            session.include_helper()
+        trace(session, profiles, command_for(source), access)
     elif isinstance(source, ForeignIr):
         session.add_llvm_ir(source, profiles)
     else:

@@ -1,12 +1,14 @@
 """What a build did."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from torchext.targets import Profile
-from torchext.virtual.cluster import ENDED, Cluster
+from torchext.sandbox.access import Refusal
+from torchext.virtual.cluster import Cluster
+from torchext.virtual.command import Call
+from torchext.virtual.endings import ENDED
 from torchext.virtual.properties import DeviceProperties
 
 _GIB = 1 << 30
@@ -24,23 +26,26 @@ class RunReport:
     steps: int = 0  # of its optimizer
     ending: str = ""  # for a command
     requests: int = 0  # that a server answered
-
-    @classmethod
-    def alone(cls, profile: Profile, peak: int) -> "RunReport":
-        return cls(profile.name, peak, DeviceProperties.of(profile).total_memory)
+    refused: tuple[Refusal, ...] = ()  # what it was kept from
+    skipped: tuple[str, ...] = ()  # its requests to change the Hub
 
     @classmethod
     def of(cls, cluster: Cluster) -> "RunReport":
         runs, served = cluster.runs.values(), cluster.runs[0].served
         ended = f"it answered {served.requests} requests {served.what}" if served else ENDED
         ranks = set(cluster.runs).union(*(cluster.groups if served else ()))  # a server starts all of its own
-        return replace(
-            cls.alone(cluster.profile, cluster.peak),
+        ended = "" if isinstance(cluster.command, Call) else ended
+        return cls(
+            cluster.profile.name,
+            cluster.peak,
+            DeviceProperties.of(cluster.profile).total_memory,
             world_size=cluster.world.size if cluster.world else len(ranks),
             ranks=tuple(sorted(ranks)),
             steps=max(run.steps for run in runs),
             ending=next((run.ending for run in runs if run.ending), ended),
             requests=served.requests if served else 0,
+            refused=tuple({each.what: each for run in runs for each in run.refused}.values()),
+            skipped=tuple({each: None for run in runs for each in run.skipped}),
         )
 
     @property

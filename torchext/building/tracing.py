@@ -1,68 +1,45 @@
-"""A virtual GPU of each profile runs a workload, and a session builds the kernels that it asks for."""
+"""A virtual GPU of each profile runs a command, and a session builds the kernels that it asks for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
 
 from torchext.building import commands
 from torchext.building.report import RunReport
 from torchext.building.session import BuildSession
-from torchext.compiler.codegen import Codegen
 from torchext.compiler.ensuring import look_up
 from torchext.compiler.recipe import KernelConfigs, Recipe
 from torchext.errors import BuildError
 from torchext.inductor.role import Role
-from torchext.patching import Patches
 from torchext.runners.servers import variables_for
-from torchext.store import Store
+from torchext.sandbox.access import Access
 from torchext.targets import Profile
-from torchext.virtual import Worker, messages, run_on_gpus
-from torchext.virtual.cluster import run_command
+from torchext.virtual import messages
+from torchext.virtual.cluster import Cluster
 from torchext.virtual.command import Command
-
-Workload = Callable[[Any], object]  # sends its graphs through the Dynamo backend that it is given
+from torchext.virtual.launcher import run_command
 
 
 def trace(
     session: BuildSession,
     profiles: Sequence[Profile],
-    workload: Workload,
-    label: str,
-    preload: Sequence[str] = (),
+    command: Command,
+    access: Access,
     role: Role = Role.BUILD,
-    any_size: bool = False,
 ) -> None:
     collector = _Collector(session, profiles)
-    results = run_on_gpus(
-        profiles,
-        partial(_record, workload, role, session.store, session.codegen, any_size),
-        label=label,
-        on_message=collector.hear,
-        parallel=session.jobs,
-        preload=["torchext.inductor.backend", "torchext.virtual.recording", *preload],
-    )
-    collector.finish(results)
-
-
-def trace_command(session: BuildSession, profiles: Sequence[Profile], command: Command) -> None:
-    collector, cache = _Collector(session, profiles), session.store.cache
-    clusters, session.log = run_command(
+    clusters, log = run_command(
         command,
         profiles,
-        partial(commands.record, session.store, session.codegen, command.any_size),
+        partial(commands.record, session.store, session.codegen, command.any_size, role),
+        access=access,
         on_message=collector.hear,
         variables=partial(variables_for, command.words),
-        ours=cache.writable_paths(),
+        progress=session.progress,
+        ours=session.store.cache.writable_paths(),
         parallel=session.jobs,
     )
-    collector.finish([_Traced([*c.entries], [*c.notes], [*c.refusals], RunReport.of(c)) for c in clusters])
-
-
-class _Traced(NamedTuple):
-    entries: list[tuple[str, str]]  # in the cache
-    notes: list[str]
-    refusals: list[str]  # why a graph has no entry
-    run: RunReport
+    session.log = log or session.log
+    collector.finish(clusters)
 
 
 class _Collector:
@@ -90,11 +67,15 @@ class _Collector:
         if message is None or isinstance(message, KernelConfigs):
             self._session.progress.update(f"kernels traced for {profile.name}", len(kernels))
 
-    def finish(self, results: Sequence[_Traced]) -> None:
+    def finish(self, clusters: Sequence[Cluster]) -> None:
         session = self._session
-        for (profile, kernels), (entries, notes, refusals, run) in zip(
-            self._kernels.items(), results, strict=True
-        ):
+        for (profile, kernels), cluster in zip(self._kernels.items(), clusters, strict=True):
+            entries, notes, refusals, run = (
+                cluster.entries,
+                cluster.notes,
+                cluster.refusals,
+                RunReport.of(cluster),
+            )
             session.progress.update(f"kernels traced for {profile.name}", len(kernels), len(kernels))
             for kind, key in entries:
                 session.include(kind, key)
@@ -107,21 +88,6 @@ class _Collector:
         _check_fit(
             session, [(p, kernel) for p, kernels in self._kernels.items() for kernel in kernels.values()]
         )
-
-
-def _record(workload: Workload, role: Role, store: Store, codegen: Codegen, any_size: bool) -> _Traced:
-    """In a worker."""
-    from torchext.inductor import other_backends
-    from torchext.inductor.backend import Backend
-    from torchext.inductor.log import GraphLog
-    from torchext.virtual import compiles, recording
-
-    worker = Worker.current
-    log = GraphLog(lambda: worker.timings, any_size=any_size, traced=compiles.tell_of_frame)
-    with Patches() as patches:
-        recording.record(patches, store, codegen)
-        workload(other_backends.patch(patches, Backend(role, log=log)))
-    return _Traced(log.entries, worker.notes, log.refusals, RunReport.alone(worker.profile, worker.peak))
 
 
 def _check_fit(session: BuildSession, kernels: list[tuple[Profile, KernelConfigs]]) -> None:

@@ -17,7 +17,14 @@ from torchext.building.sources import Source
 from torchext.cli.display import show_progress
 from torchext.cli.like import open_like, profiles_of, read_like
 from torchext.cli.result import Result, size, table
-from torchext.cli.source_options import add_like, add_source_options, command_of, source_options
+from torchext.cli.source_options import (
+    access_of,
+    add_access,
+    add_like,
+    add_source_options,
+    command_of,
+    source_options,
+)
 from torchext.compiler.foreign_ir import ForeignIr
 from torchext.errors import UsageError
 from torchext.inductor.fleet import fleet
@@ -53,8 +60,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-j", "--jobs", type=int, metavar="N", help="compile processes (default: one a core)")
     add("--ray", metavar="ADDRESS", help="compile on this Ray cluster")
     add("--shard", type=_shard, metavar="I/N", help="build part I of N, counted from 0, for `pack merge`")
+    add(
+        "--record-command",
+        action="store_true",
+        help="keep every word of the command in the pack, secrets too, so that --like can run it",
+    )
     add_like(parser)
     add_source_options(parser)
+    add_access(parser)
     add = parser.add_argument_group(".ll sources").add_argument
     add("--lds", type=int, metavar="BYTES", help="the dynamic LDS that a launch must give")
     add("--wave-size", type=int, metavar="N", help="the wave size that the IR was lowered for")
@@ -62,6 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Result:
     parts: Sequence[tuple[Source, Sequence[Profile]]]
+    access = access_of(args)
     if args.like is None:
         profiles, left_out = fleet(args.arch), list[str]()
         parts = [(_source(args), profiles)]
@@ -74,7 +88,9 @@ def run(args: argparse.Namespace) -> Result:
         raise UsageError("a .hipfb file holds one kernel", hint="write a pack, such as model.pack")
     how = {name: getattr(args, name) for name in ("codegen", "jobs", "ray", "shard")}
     with show_progress() as progress:
-        report = build(parts, None if as_bundle else args.output, progress=progress, **how)
+        report = build(
+            parts, None if as_bundle else args.output, access, args.record_command, progress=progress, **how
+        )
     report = replace(report, notes=(*(f"no source gives {what} again" for what in left_out), *report.notes))
     if as_bundle:  # its slices are in the cache now
         given = {"lds": args.lds, "wave_size": args.wave_size, "codegen": args.codegen}
@@ -123,6 +139,16 @@ def describe_run(run: RunReport) -> str:
     )
 
 
+def describe_refusals(runs: Sequence[RunReport]) -> list[str]:
+    refused = {each.what: each for run in runs for each in run.refused}
+    skipped = [*dict.fromkeys(each for run in runs for each in run.skipped)]
+    more = f", and {len(skipped) - 1} more" if skipped[1:] else ""
+    return [
+        *(f"refused:         {each}" for each in refused.values()),
+        *(f"Hub unchanged:   skipped {first}{more}" for first in skipped[:1]),
+    ]
+
+
 def _listed(title: str, items: Sequence[str], *after: str) -> list[str]:
     more = [f"and {len(items) - _LISTED} more, which --json lists"] if items[_LISTED:] else []
     shown = [*items[:_LISTED], *more, *after] if items else []
@@ -154,6 +180,7 @@ def lines(report: BuildReport) -> list[str]:
         *_listed("still traced:", report.traced),
         *_listed("not timed:", report.untimed, "`torchext run --tune` times these once for all nodes"),
         *(f"{run.profile + ':':16} {describe_run(run)}" for run in report.runs),
+        *describe_refusals(report.runs),
         *([f"log:             {report.log}"] if report.log else []),
         f"cache:           {report.cache}",
         f"output:          {written or 'none; -o FILE writes a pack'}",

@@ -6,6 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from torchext.errors import UsageError
+from torchext.sandbox.access import Access
 from torchext.virtual.command import Command
 from torchext.workloads.options import MODES, NO_LITERAL, SourceOptions
 
@@ -43,7 +44,27 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--any-size", action="store_true", help="let dynamic graphs serve a process's first input too"
     )
-    parser.add_argument("--log", metavar="FILE", help="append a command's output to this file")
+
+
+def add_access(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the sandbox, in which a command or a model runs").add_argument
+    add(
+        "--allow-host",
+        action="append",
+        metavar="HOST[:PORT]",
+        help="open this host, a unix socket's path, or all; repeatable. The job can then write there, "
+        "and what it computes here is nonsense",
+    )
+    add(
+        "--allow-writes",
+        action="store_true",
+        help="run it even where the kernel cannot keep it from your files",
+    )
+    add("--log", metavar="FILE", help="append its output to this file")
+
+
+def access_of(args: argparse.Namespace) -> Access:
+    return Access.parse(args.allow_host, args.allow_writes, args.log)
 
 
 def add_like(parser: argparse.ArgumentParser) -> None:
@@ -67,11 +88,6 @@ def add_command_options(parser: argparse.ArgumentParser) -> None:
     add("--nproc-per-node", type=int, metavar="N", help="and its ranks on each (default: 8)")
     add("--gpus", type=int, metavar="N", help="the GPUs that it sees (default: 1, or 8 under a launcher)")
     add("--ranks", metavar="LIST", help="trace these too, such as 3,8-15, or all")
-    add(
-        "--allow-writes",
-        action="store_true",
-        help="run it even where the kernel cannot keep it from your files",
-    )
 
 
 def command_of(args: argparse.Namespace) -> Command | None:

@@ -4,9 +4,17 @@ import argparse
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from torchext.cli.build import describe_refusals, describe_run
 from torchext.cli.like import Like, open_like, profiles_of, read_like
 from torchext.cli.result import Result, one_line, table
-from torchext.cli.source_options import add_like, add_source_options, command_of, source_options
+from torchext.cli.source_options import (
+    access_of,
+    add_access,
+    add_like,
+    add_source_options,
+    command_of,
+    source_options,
+)
 from torchext.errors import UsageError
 from torchext.job.misses import advice
 from torchext.targets import Profile, Software, parse_archs
@@ -34,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_like(parser)
     add_source_options(parser)
+    add_access(parser)
 
 
 def run(args: argparse.Namespace) -> Result:
@@ -44,6 +53,7 @@ def run(args: argparse.Namespace) -> Result:
     from torchext.store.verification import verify_pack
     from torchext.targets.installed import local_software
 
+    access = access_of(args)
     like = None if args.like is None else open_like(args)
     source = None if like else _source(args)
     profiles = parse_archs(args.arch) if args.arch else ()
@@ -58,7 +68,7 @@ def run(args: argparse.Namespace) -> Result:
             return Result(verdict.to_json(), verdict.lines(), int(not verdict.ok))
         profiles = profiles or profiles_of(pack)
         runs = [
-            (each, start_from(pack, each, own, progress))
+            (each, start_from(pack, each, own, progress, access))
             for each, own in ([(source, profiles)] if source else parts)
         ]
 
@@ -80,7 +90,8 @@ def run(args: argparse.Namespace) -> Result:
     for each, starts in runs:
         lines += [one_line(contribution_of(each).label)] if runs[1:] else []
         lines += _counts(starts)
-        lines += [*(line for start in starts for line in _remarks(start, isinstance(each, Command))), ""]
+        lines += [*(line for start in starts for line in _remarks(start, isinstance(each, Command)))]
+        lines += [*describe_refusals([start.run for start in starts]), ""]
     outcomes = "; ".join(f"{each.label} {_outcome(starts)}" for each, starts in runs)
     lines += [
         *unchecked,
@@ -116,8 +127,6 @@ def _counts(starts: list["Start"]) -> list[str]:
 
 
 def _remarks(start: "Start", by_command: bool) -> Iterator[str]:
-    from torchext.cli.build import describe_run
-
     name = start.profile.name
     yield f"{name}: {describe_run(start.run)}"
     if not start.run.fits:

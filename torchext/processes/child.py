@@ -17,7 +17,6 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Client, Connection, Pipe
-from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any, NoReturn, TypeVar, cast
 
 from torchext import errors, settings
@@ -25,15 +24,15 @@ from torchext.errors import BuildError, Explained
 from torchext.files import memory_file
 from torchext.processes.scratch import Scratch
 from torchext.processes.supervision import (
+    Silence,
     describe_exit,
     failure,
     fill_standard_streams,
-    process_fields,
+    state_of,
     supervised,
 )
 
 _T = TypeVar("_T")
-_SILENCES_WHILE_BUSY = 8
 _LINES_SHOWN = 12
 _PYTHON_STACK = re.compile(r"(?<!C stack trace) \(most recent call first\):$")
 # For a Python that may not have torchext. A checkout in its directory must not stand in for a package.
@@ -60,8 +59,17 @@ def last_words(output: str) -> list[str]:
     return [line for line in lines[start : start + _LINES_SHOWN] if not line.startswith("Extension modules")]
 
 
+def python_running(module: str, function: str) -> list[str]:
+    """A command that calls it on this import path, with any further words as its arguments."""
+    path = [*map(str, sys.path)]
+    code = (
+        f"import sys; sys.path[:] = {path!a}; from {module} import {function} as main; words = sys.argv[1:]"
+    )
+    return [sys.executable, "-c", f"{code}; del sys.argv[1:]; main(*words)"]
+
+
 class Child:
-    """Start it in one of three ways. If it dies or hangs, a BuildError has `label` and its output."""
+    """Start it in one of two ways. If it dies or hangs, a BuildError has `label` and its output."""
 
     def __init__(self, label: str, quote: Callable[[str], list[str]] = last_words) -> None:
         fill_standard_streams()
@@ -86,25 +94,12 @@ class Child:
             self._resources.callback((directory := Scratch()).close)
             environ["TMPDIR"] = str(directory.path)
         chosen = {**environ, settings.ENABLE: "0", **variables}
-        path = [*map(str, sys.path)]
-        code = f"import sys; sys.path[:] = {path!a}; from {__name__} import serve; serve(sys.argv.pop())"
-        return self._start([sys.executable, "-c", code], {k: v for k, v in chosen.items() if v is not None})
+        command = python_running(__name__, "serve")
+        return self._start(command, {name: value for name, value in chosen.items() if value is not None})
 
     def start_script(self, python: str, script: str, *arguments: str) -> "Child":
         """In any Python. The script passes its result to `answer`, for `result` to return."""
         return self._start([python, "-c", _ANSWERING + script, *arguments], os.environ)
-
-    def fork_from(self, other: "Child") -> "Child":
-        """As a copy of another child, with all that it has imported. It ends with that one at the latest."""
-        with other._turn, self._theirs:
-            with suppress(OSError):
-                other._connection.send((_fork, ()))
-                for handle in (self._theirs, self._output):
-                    send_handle(other._connection, handle.fileno(), other.pid)
-            self.pid = other.result()
-        self._reap = lambda: os.waitstatus_to_exitcode(other.call(os.waitpid, self.pid, 0)[1])
-        self.is_alive = True
-        return self
 
     def _start(self, command: list[str], environ: Mapping[str, str]) -> "Child":
         streams = {"stdin": subprocess.DEVNULL, "stdout": self._output, "stderr": self._output}
@@ -123,10 +118,10 @@ class Child:
         """Any thread may call this. A call that is under way then fails."""
         with suppress(ProcessLookupError):
             if self.is_alive:
-                (os.killpg if os.getpgid(self.pid) == self.pid else os.kill)(self.pid, signal.SIGKILL)
+                os.killpg(self.pid, signal.SIGKILL)
 
     def close(self) -> None:
-        with self._resources, suppress(BuildError):  # a fork's original may be gone
+        with self._resources:
             if self.is_alive:
                 self.kill()
                 self._wait()
@@ -148,7 +143,7 @@ class Child:
     def result(
         self, on_message: Callable[[Any], object] = id, silent: float = math.inf, total: float = math.inf
     ) -> Any:
-        """`silent` is the seconds allowed between messages; one that computes gets several times as many."""
+        """`silent` is the seconds allowed between messages, as for `Silence`."""
         deadline = time.monotonic() + total
         while True:
             kind, value = self._receive(silent, total, deadline)
@@ -159,25 +154,18 @@ class Child:
             on_message(value)
 
     def _receive(self, silent: float, total: float, deadline: float) -> Any:
-        heard, silences = time.monotonic(), 1
+        silence = Silence(silent)
         with suppress(EOFError, OSError):
             while time.monotonic() < deadline:
-                state = self._state()  # a fork of its own may keep the connection open
+                state = state_of(self.pid)  # a fork of its own may keep the connection open
                 if self._connection.poll(0 if state == "Z" else min(silent, 0.5)):
                     return self._connection.recv()
                 if state == "Z":
                     raise EOFError
-                if time.monotonic() > heard + silences * silent:
-                    if state != "R" or silences == _SILENCES_WHILE_BUSY:
-                        raise self._hung(f"hung (no progress for {silences * silent:g} s)")
-                    silences += 1
+                if how := silence.hang(self.pid):
+                    raise self._hung(how)
             raise self._hung(f"did not finish in {total:g} s")
         raise self._failure(describe_exit(self._wait()))
-
-    def _state(self) -> str:
-        with suppress(OSError, IndexError):
-            return process_fields(self.pid)[0].decode()
-        return ""
 
     def _hung(self, how: str) -> BuildError:
         os.kill(self.pid, signal.SIGUSR1)
@@ -219,7 +207,7 @@ def report_to(address: str) -> None:
 
 
 def serve(descriptor: int | str) -> NoReturn:
-    """A child's main function. It leaves without finalizers, which a fork shares with its original."""
+    """A child's main function. It leaves without finalizers."""
     global _parent
     _parent = Connection(int(descriptor))
     os.set_inheritable(_parent.fileno(), False)
@@ -235,23 +223,16 @@ def serve(descriptor: int | str) -> NoReturn:
     os._exit(1)
 
 
+def portable(error: Explained) -> Explained:
+    """As a class that the parent can load without importing torch."""
+    kind = next(base for base in type(error).__mro__ if base.__module__ == errors.__name__)
+    return cast(Explained, kind(error.message, evidence=error.evidence, hint=error.hint))
+
+
 def _answer(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[str, Any]:
     try:
         return "result", function(*arguments)
-    except Explained as error:  # as a class that the parent can load without importing torch
-        kind = next(base for base in type(error).__mro__ if base.__module__ == errors.__name__)
-        return "error", kind(error.message, evidence=error.evidence, hint=error.hint)
+    except Explained as error:
+        return "error", portable(error)
     except Exception as error:
         return "raised", f"{type(error).__name__}: {error}"
-
-
-def _fork() -> int:
-    connection, output = recv_handle(_parent), recv_handle(_parent)
-    if (pid := os.fork()) == 0:
-        os.dup2(output, 1)
-        os.dup2(output, 2)
-        _parent.close()
-        serve(connection)
-    os.close(connection)
-    os.close(output)
-    return pid

@@ -7,6 +7,7 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -16,9 +17,10 @@ from typing import Any, BinaryIO
 from torchext.errors import BuildError
 
 # A new session would also get a share of the CPU of its own, whatever its priority.
-_OWN_GROUP: dict[str, Any] = (
+OWN_GROUP: dict[str, Any] = (
     {"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True}
 )
+_SILENCES_WHILE_BUSY = 8
 _FULL = 4 << 20  # bytes left
 _lifelines: set[BinaryIO] = set()
 
@@ -40,7 +42,7 @@ def supervised(command: Sequence[str], keep: Sequence[int] = (), **options: Any)
             stack.callback(os.close, theirs)
             _lifelines.add(lifeline := stack.enter_context(open(ours, "wb", 0)))
             stack.callback(_lifelines.discard, lifeline)
-            process = stack.enter_context(Popen(command, pass_fds=[theirs, *keep], **_OWN_GROUP, **options))
+            process = stack.enter_context(Popen(command, pass_fds=[theirs, *keep], **OWN_GROUP, **options))
         stack.callback(process.kill)
         stack.callback(lifeline.close)
         fcntl.fcntl(theirs, fcntl.F_SETOWN, -process.pid)
@@ -71,6 +73,26 @@ def fill_standard_streams() -> None:
 def process_fields(pid: int) -> list[bytes]:
     """Those of /proc/PID/stat from its state on. The name before them may hold anything."""
     return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+
+
+def state_of(pid: int) -> str:
+    with suppress(OSError, IndexError):
+        return process_fields(pid)[0].decode()
+    return ""
+
+
+class Silence:
+    """A process's, from now on. It may last `seconds`, or several times that while the process computes."""
+
+    def __init__(self, seconds: float) -> None:
+        self._since, self._seconds, self._spans = time.monotonic(), seconds, 1
+
+    def hang(self, pid: int) -> str | None:
+        if time.monotonic() > self._since + (seconds := self._spans * self._seconds):
+            if state_of(pid) != "R" or self._spans >= _SILENCES_WHILE_BUSY:
+                return f"hung (no progress for {seconds:g} s)"
+            self._spans += 1
+        return None
 
 
 def describe_exit(status: int) -> str:

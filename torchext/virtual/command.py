@@ -1,20 +1,21 @@
-"""A user's own command, and how to run it."""
+"""A command, the user's own or one of ours that calls a function, and how to run it."""
 
 import os
 import re
 import shlex
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 from torchext.errors import UnsupportedError, UsageError, did_you_mean
-from torchext.isolation import uploads
+from torchext.processes.child import python_running
 from torchext.redaction import redact_command
+from torchext.sandbox.access import ADVICE, LAUNCHERS
 from torchext.virtual.messages import World
 from torchext.virtual.properties import DEVICE_COUNT
 
-_THIS_MACHINES = ("words", "allow_writes", "log")  # these shape no pack
+_SECONDS_UNTIL_HUNG = 1800.0
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,6 @@ class Command:
     gpus: int | None = None
     ranks: str | None = None
     any_size: bool = False
-    allow_writes: bool = False
-    log: str | os.PathLike[str] | None = None
 
     @classmethod
     def parse(cls, words: Sequence[str | os.PathLike[str]], **given: Any) -> "Command":
@@ -67,8 +66,8 @@ class Command:
 
     def flags(self) -> list[str]:
         words = []
-        for field in fields(self):
-            if field.name not in _THIS_MACHINES and (value := getattr(self, field.name)) != field.default:
+        for field in fields(Command)[1:]:
+            if (value := getattr(self, field.name)) != field.default:
                 flag = "--" + field.name.replace("_", "-")
                 words += (
                     [flag]
@@ -91,10 +90,34 @@ class Command:
         ):
             raise UsageError(f"cannot read the ranks {self.ranks!r}", hint="write them as 3,8-15, or all")
         program = self.words[0]
-        if os.path.basename(program) in uploads.ELSEWHERE:
-            raise UsageError(f"{program} would leave this machine's virtual GPU", hint=uploads.ADVICE)
+        if os.path.basename(program) in LAUNCHERS:
+            raise UsageError(f"{program} would leave this machine's virtual GPU", hint=ADVICE)
         if not shutil.which(program):
             raise UnsupportedError(
                 f"this machine lacks an executable {program!r}",
                 hint="check the name and PATH; no shell is used, so give each argument as a word of its own",
             )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call(Command):
+    """Runs a function that can be pickled. `idle` is the seconds of a `Silence` that mean a hang."""
+
+    name: str  # of the model, for errors
+    function: Callable[[], object]
+
+    @classmethod
+    def of(cls, function: Callable[[], object], name: str, any_size: bool = False) -> "Call":
+        words = tuple(python_running("torchext.virtual.runner", "main"))
+        return cls(
+            words,
+            idle=_SECONDS_UNTIL_HUNG,
+            gpus=DEVICE_COUNT,
+            any_size=any_size,
+            name=name,
+            function=function,
+        )
+
+    @property
+    def label(self) -> str:
+        return self.name

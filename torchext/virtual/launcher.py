@@ -1,73 +1,106 @@
-"""Runs a function on a virtual GPU of each profile. One child imports torch, and forks the workers."""
+"""The one launcher: it runs a command in a sandbox, on a virtual GPU of each profile."""
 
-import functools
+import os
 import pickle
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from typing import Any, TypeVar
+from contextlib import ExitStack, closing
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
 
-from torchext.errors import UsageError
-from torchext.processes import Child, usable_cores
+from torchext.errors import UnsupportedError, UsageError
+from torchext.processes import Scratch, usable_cores
+from torchext.processes.logs import Log, open_log
+from torchext.progress import Progress
+from torchext.sandbox.access import Access, Refusal
+from torchext.sandbox.sandbox import Sandbox
 from torchext.targets import Profile
-from torchext.virtual import startup
+from torchext.virtual import endings, messages
+from torchext.virtual.cluster import Cluster
+from torchext.virtual.command import Call, Command
+from torchext.virtual.run import Setting
 from torchext.virtual.worker import Worker
 
-_T = TypeVar("_T")
-_TIMEOUT = 1800.0
-_ENVIRONMENT = {
-    # Whatever the virtual GPU does not answer must not reach a real one.
-    "CUDA_VISIBLE_DEVICES": "",
-    "HIP_VISIBLE_DEVICES": "",
-    "ROCR_VISIBLE_DEVICES": "",
-    "TORCHINDUCTOR_COMPILE_THREADS": "1",
-    "TRITON_INTERPRET": None,
-}
 
-
-def run_on_gpus(
+def run_command(
+    command: Command,
     profiles: Sequence[Profile],
-    function: Callable[[], _T],
+    serve: Callable[[], object],
     *,
-    label: str,
-    on_message: Callable[[Profile, Any], object] = lambda *_: None,
-    env: Mapping[str, str] = {},
+    access: Access,
+    on_message: Callable[[Profile, Any], object],
+    variables: Callable[[Profile], Mapping[str, str]],
+    progress: Progress,
+    ours: Sequence[Path] = (),
     parallel: int | None = None,
-    preload: Sequence[str] = (),
-    timeout: float = _TIMEOUT,
-) -> list[_T]:
-    """The results, in order. `label` names the model in errors, and the first failure stops all.
+    is_gate: bool = False,
+) -> tuple[list[Cluster], Path | None]:
+    """Each process calls `serve` once it has Triton, and may write to `ours`. Also returns the log's path.
 
-    torch and the modules in `preload` are imported once, and `parallel` workers run at a time. Each has a
-    thread that calls `on_message`. One that is silent for `timeout` seconds has hung, unless it is computing.
+    In the value of one of `variables`, a NUL stands for a directory of the run's own.
     """
-    if hasattr(Worker, "current"):
+    _refuse_nesting()
+    clusters, is_call = (
+        [Cluster(profile, command, is_gate) for profile in profiles],
+        isinstance(command, Call),
+    )
+
+    def hear(cluster: Cluster, message: object) -> None:
+        if isinstance(message, Refusal):  # so that a command that keeps trying does not seem to hang
+            tries = sum(run.refused[message] for run in cluster.runs.values())
+            progress.update(f"refused {message.what}", tries)
+        on_message(cluster.profile, message)
+
+    with ExitStack() as stack:
+        sandbox = Sandbox(stack.enter_context(closing(Scratch())), access, ours)
+        file = open_log(Path(access.log) if access.log else None) if access.log or not is_call else None
+        log = Path(stack.enter_context(file).name) if file else None
+        setting = Setting(sandbox, pickle.dumps(serve), variables, Log(file) if file else None)
+        for cluster in clusters:
+            stack.callback(cluster.close)
+        while _start_runs(clusters, setting, parallel or usable_cores()):
+            wait(
+                [source for each in clusters for run in each.having("running") for source in run.sources],
+                0.05,
+            )
+            for cluster in clusters:
+                _attend(cluster, log, hear)
+    for cluster in clusters:
+        if not (is_call or any(run.compiled or run.events for run in cluster.runs.values())):
+            raise endings.compiled_nothing(cluster.runs[0], cluster.notes, log)
+    return clusters, log
+
+
+def _refuse_nesting() -> None:
+    if messages.ASSIGNMENT in os.environ and type(getattr(Worker, "current", None)) is Worker:
         raise UsageError(
             f"the file of {Worker.current.label} starts a build when a worker imports it",
             hint='put that call under `if __name__ == "__main__":`',
         )
+    if messages.ASSIGNMENT in os.environ:
+        raise UnsupportedError("the command starts a build of its own")
 
-    def work(profile: Profile) -> _T:
-        with Child(f"{label} on the virtual {profile.name}") as child:
-            hear = functools.partial(on_message, profile)
-            result: _T = child.fork_from(first).call(
-                startup.work, Worker(profile, label), pickle.dumps(function), on_message=hear, silent=timeout
-            )
-            return result
 
-    results: list[_T] = []
-    while left := profiles[len(results) :]:
-        names = ", ".join(profile.name for profile in left)
-        threads = ThreadPoolExecutor(parallel or usable_cores())
-        with Child(f"{label} on the virtual {names}").start({**_ENVIRONMENT, **env}) as first, threads:
-            try:
-                is_neutral = first.call(
-                    startup.prepare, Worker(left[0], label), names, preload, silent=_TIMEOUT
-                )
-                futures = [threads.submit(work, profile) for profile in (left if is_neutral else left[:1])]
-                for future in as_completed(futures):
-                    future.result()
-            finally:
-                threads.shutdown(wait=False, cancel_futures=True)
-                first.kill()
-        results += (future.result() for future in futures)
-    return results
+def _start_runs(clusters: Sequence[Cluster], setting: Setting, slots: int) -> bool:
+    """False once there is nothing left to run."""
+    for cluster in clusters:
+        cluster.advance()
+        for run in cluster.having("queued"):
+            if run.is_urgent or sum(len(each.having("running")) for each in clusters) < slots:
+                run.start(setting, cluster.steps)
+    return any(cluster.having("running") for cluster in clusters)
+
+
+def _attend(cluster: Cluster, log: Path | None, hear: Callable[[Cluster, object], object]) -> None:
+    cluster.stop_if_idle()
+    for run in cluster.having("running"):
+        if run.served or (run.ending and not run.working):
+            run.stop()
+        for process, message in run.messages():
+            cluster.hear(run, process, message)
+            hear(cluster, message)
+        if run.status is not None:
+            run.close()
+            if fault := endings.fault_of(run, cluster.notes, log):
+                raise fault
+    cluster.deliver()

@@ -38,12 +38,19 @@ class Assignment:
     steps: int | None
     address: str
     serve: bytes  # a pickled function, to call once Triton is imported
+    function: bytes | None  # that of a `Call`
 
 
 class Started(NamedTuple):
     """A process has imported Triton."""
 
     software: Software
+
+
+class Returned(NamedTuple):
+    """The function of a `Call` has. If it fails, its error is sent."""
+
+    value: Any
 
 
 class Compiling(NamedTuple):

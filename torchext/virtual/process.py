@@ -3,6 +3,7 @@
 Nothing is imported earlier than the program would: those modules read variables that it may set on its way.
 """
 
+import functools
 import os
 import pickle
 import sys
@@ -13,10 +14,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from torchext._imports import when_imported
-from torchext.isolation import layers, uploads
 from torchext.needs import private
 from torchext.patching import Patches
 from torchext.processes import report_to, send
+from torchext.sandbox import layers, trackers
 from torchext.targets.installed import local_software
 from torchext.virtual import amdsmi, messages, native, startup
 from torchext.virtual.properties import DEVICE_COUNT, DeviceProperties
@@ -59,16 +60,24 @@ class _Reporter(Worker):
         _stop(f"{place} kept reading values that a virtual GPU does not have")
 
 
+@functools.cache
+def assignment() -> messages.Assignment:
+    return pickle.loads(Path(os.environ[messages.ASSIGNMENT]).read_bytes())  # type: ignore[no-any-return]
+
+
 def start(is_torch_imported: bool = False) -> None:
     """Before the program runs, or else, if it has changed PYTHONPATH, at the end of `import torch`."""
     if hasattr(Worker, "current"):
         return
-    assignment: messages.Assignment = pickle.loads(Path(os.environ[messages.ASSIGNMENT]).read_bytes())
-    report_to(assignment.address)
-    Worker.current = worker = _Reporter(assignment.profile, assignment.label, limit=assignment.steps)
+    given = assignment()
+    report_to(given.address)
+    if given.function:  # its runner tells all at the end
+        Worker.current = worker = Worker(given.profile, given.label)
+    else:
+        Worker.current = worker = _Reporter(given.profile, given.label, limit=given.steps)
     native.set_device(DeviceProperties.of(worker.profile))
     sys.modules["amdsmi"] = amdsmi
-    uploads.turn_off(_patches)
+    trackers.turn_off(_patches)
     layers.patch_safetensors(_patches)
 
     # A module that it names would be imported within `import torch`, too early to see this GPU.
@@ -80,8 +89,9 @@ def start(is_torch_imported: bool = False) -> None:
         worker.gpus = _count_gpus()
         _install([name for name in startup.GROUPS if name not in ("driver", "launches")])
         collectives.install(_patches)
-        when_imported("torch.distributed.launcher.api", lambda: torchrun.install(_patches, assignment.rank))
-        _count_steps(worker)
+        when_imported("torch.distributed.launcher.api", lambda: torchrun.install(_patches, given.rank))
+        if isinstance(worker, _Reporter):
+            _count_steps(worker)
         if logs:
             os.environ["TORCH_LOGS"] = logs
             private("_logging")._init_logs()
@@ -91,7 +101,7 @@ def start(is_torch_imported: bool = False) -> None:
 
         _install(["driver"])
         send(messages.Started(local_software()))
-        pickle.loads(assignment.serve)()
+        pickle.loads(given.serve)()
 
     def on_inductor() -> None:
         _install(["launches"])

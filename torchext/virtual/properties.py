@@ -31,8 +31,6 @@ _MEMORY = {
     "mi300x-cpx": 24,
 }  # of the others
 
-_was_read = False
-
 
 @dataclass(frozen=True)
 class DeviceProperties:
@@ -82,14 +80,8 @@ class DeviceProperties:
 
 
 def current_profile() -> Profile:
-    global _was_read
-    _was_read = True
     return Worker.current.profile
 
 
 def current_properties() -> DeviceProperties:
     return DeviceProperties.of(current_profile())
-
-
-def was_read() -> bool:
-    return _was_read

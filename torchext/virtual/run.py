@@ -3,47 +3,41 @@
 import collections
 import os
 import pickle
-import re
 import secrets
 import shlex
 import shutil
 import signal
 import socket
 import struct
-import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
 from torchext import settings
-from torchext.isolation import uploads
-from torchext.isolation.layers import Isolation
+from torchext.errors import BuildError, Explained
 from torchext.job import journal
 from torchext.processes.logs import Log
-from torchext.processes.supervision import supervised
-from torchext.redaction import redact
+from torchext.processes.supervision import Silence
+from torchext.sandbox import hub, keeper, layers, network
+from torchext.sandbox.access import Refusal
+from torchext.sandbox.sandbox import Sandbox
 from torchext.targets import Profile
 from torchext.targets.installed import is_rocm_torch
 from torchext.virtual import messages, native
-from torchext.virtual.command import Command
+from torchext.virtual.command import Call, Command
+from torchext.virtual.output import LONGEST_LINE, Output
 from torchext.virtual.properties import DEVICE_COUNT, DeviceProperties
-
-_COLOUR = re.compile(rb"\x1b\[[\d;]*m")
-_ERROR = re.compile(rb"(^|[])] +)[\w.]*(Error|Exception): ")  # a traceback's end, after any prefix of a log
-_LINES_SHOWN = 20
-_LONGEST_LINE = 1 << 16
 
 
 @dataclass(frozen=True)
 class Setting:
     """What all the runs of one command share."""
 
-    command: Command
-    isolation: Isolation
+    sandbox: Sandbox
     serve: bytes
     variables: Callable[[Profile], Mapping[str, str]]
     log: Log | None
@@ -51,6 +45,7 @@ class Setting:
 
 @dataclass(eq=False)
 class Run:
+    command: Command
     profile: Profile
     rank: int
     compiled: set[object] = field(default_factory=set)  # the keys of its graphs and kernels
@@ -65,56 +60,51 @@ class Run:
     working: set[Connection] = field(default_factory=set)
     compiling: collections.Counter[Connection] = field(default_factory=collections.Counter)
     events: list[journal.Event] = field(default_factory=list)
+    refused: collections.Counter[Refusal] = field(default_factory=collections.Counter)
+    is_stuck: bool = False  # it has got no further since the last of those
+    skipped: dict[str, None] = field(default_factory=dict)  # its requests to change the Hub
+    returned: messages.Returned | None = None
+    error: Explained | None = None
+    hang: str = ""
+    status: int | None = None  # once all its processes have ended; 0 if it was stopped
 
     @property
     def name(self) -> str:
         return f"{self.profile.name}, rank {self.rank}" if self.rank else self.profile.name
 
     def start(self, setting: Setting, steps: int | None) -> None:
-        self._log, self._resources = setting.log, ExitStack()
+        self._resources, self.output = ExitStack(), Output(self.name, setting.log)
         self._connections: list[Connection] = []
-        self._tail, self._partial = collections.deque[bytes](maxlen=_LINES_SHOWN), b""
-        self._first_error: list[bytes] = []
-        self._directory = directory = setting.isolation.root / secrets.token_hex(3)
-        self.layer = directory / "layer"
-        for name in ("tmp", "journal", "bin"):
+        self._directory = directory = setting.sandbox.root / secrets.token_hex(3)
+        self.layer = layers.layer_of(directory)
+        for name in ("journal", "bin"):
             (directory / name).mkdir(parents=True)
         _write_rocminfo(directory / "bin", self.profile)
         self._listener = self._resources.enter_context(socket.socket(socket.AF_UNIX))
         self._listener.bind(address := f"\0torchext-{secrets.token_hex(8)}")
         self._listener.listen()
-        assignment = messages.Assignment(
-            self.profile,
-            setting.command.label,
-            self.rank,
-            steps,
-            address,
-            setting.serve,
+        function = pickle.dumps(self.command.function) if isinstance(self.command, Call) else None
+        given = messages.Assignment(
+            self.profile, self.command.label, self.rank, steps, address, setting.serve, function
         )
-        (directory / "assignment").write_bytes(pickle.dumps(assignment))
-        streams: dict[str, Any] = {
-            "stdin": subprocess.DEVNULL,
-            "stdout": subprocess.PIPE,
-            "stderr": subprocess.STDOUT,
-        }
-        words, environ = setting.isolation.command(setting.command.words), self._environment(setting)
-        self.process = self._resources.enter_context(supervised(words, env=environ, **streams))
-        self._output = [self.process.stdout]
-        os.set_blocking(self.process.stdout.fileno(), False)
+        (directory / "assignment").write_bytes(pickle.dumps(given))
+        started = setting.sandbox.start(
+            self.command.words, self._environment(setting), directory, f"@{address[1:]}"
+        )
+        self._keeper, printed = self._resources.enter_context(started)
+        self._printed, self._pid, self._is_stopped = [printed], 0, False
+        self._silence = Silence(self.command.idle)
         self.state, self.active = "running", time.monotonic()
 
     def _environment(self, setting: Setting) -> dict[str, str]:
-        directory, command, variables = self._directory, setting.command, setting.variables(self.profile)
+        directory, command, variables = self._directory, self.command, setting.variables(self.profile)
         environ = {name: value for name, value in os.environ.items() if not name.startswith("_TORCHEXT_")}
         environ.pop("TRITON_INTERPRET", None)
         environ |= {
-            **uploads.variables(directory),
-            **setting.isolation.variables(self.layer),
             messages.ASSIGNMENT: str(directory / "assignment"),
             messages.GPUS: str(command.gpus or ""),
             journal.VARIABLE: str(directory / "journal"),
             settings.ENABLE: "0",
-            "TMPDIR": str(directory / "tmp"),
             # A warm cache would hide kernels from the build.
             "TORCHINDUCTOR_CACHE_DIR": str(directory / "inductor"),
             "TRITON_CACHE_DIR": str(directory / "triton"),
@@ -127,75 +117,109 @@ class Run:
             **({"CUDA_VISIBLE_DEVICES": ""} if os.path.exists("/dev/nvidiactl") else {}),
             **{name: value.replace("\0", str(directory)) for name, value in variables.items()},
         }
-        programs = os.pathsep.join(str(each / "bin") for each in (directory, setting.isolation.root))
-        firsts = {"PATH": programs, "PYTHONPATH": Path(__file__).with_name("site")}
+        firsts = {"PATH": directory / "bin", "PYTHONPATH": Path(__file__).with_name("site")}
+        if isinstance(
+            command, Call
+        ):  # its runner starts the virtual GPU, and it sees all of that one's devices
+            environ |= {"HIP_VISIBLE_DEVICES": "", "CUDA_VISIBLE_DEVICES": ""}
+            del firsts["PYTHONPATH"]
         environ |= {
             name: os.pathsep.join(filter(None, [str(first), environ.get(name)]))
             for name, first in firsts.items()
         }
         if is_rocm_torch():  # for a script that sets PYTHONPATH: HIP's callers bind when they are loaded
-            environ["LD_PRELOAD"] += f" {native.LIBRARY}"
+            environ["LD_PRELOAD"] = f"{environ.get('LD_PRELOAD', '')} {native.LIBRARY}"
         if command.world:
             environ |= _launchers_variables(command.world, self.rank)
         return environ
 
     @property
     def sources(self) -> list[Any]:
-        """What to wait on."""
-        return [self._listener, *self._output, *self._connections]
+        """What to wait on. Of those that are ready together, a compile is read before a refusal."""
+        return [
+            self._listener,
+            *self._connections,
+            *([self._keeper] if self.status is None else []),
+            *self._printed,
+        ]
 
-    def read(self, source: Any) -> Iterator[tuple[Connection, Any]]:
-        """Takes what is ready there, and yields the messages."""
+    def messages(self) -> Iterator[tuple[Connection, Any]]:
+        """Those that are waiting, and all that are left once its processes have ended."""
+        while ready := wait(sources := self.sources, 0):
+            for process, message in (
+                each for source in sources if source in ready for each in self._read(source)
+            ):
+                self._hear(message)
+                yield process, message
+            if self.status is None:
+                break
+
+    def _read(self, source: Any) -> Iterator[tuple[Connection, Any]]:
         if source is self._listener:
             peer, _ = source.accept()
             _, user, _ = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
             with peer:
                 self._connections += [Connection(peer.detach())] if user == os.geteuid() else []
-        elif source in self._output:
-            self._keep(os.read(source.fileno(), _LONGEST_LINE))
+        elif source in self._printed:
+            self.output.add(data := os.read(source.fileno(), LONGEST_LINE))
+            self._printed = self._printed if data else []
         else:
             try:
                 while source.poll():
-                    yield source, source.recv()[1]
+                    kind, message = source.recv()
+                    if kind != "message":  # from its keeper
+                        raise message if kind == "error" else BuildError(f"the sandbox failed with {message}")
+                    yield source, message
             except (EOFError, OSError):
-                self._connections.remove(source)
-                self.working.discard(source)
-                self.compiling.pop(source, None)
-                source.close()
+                if source is not self._keeper:
+                    self._connections.remove(source)
+                    self.working.discard(source)
+                    self.compiling.pop(source, None)
+                    source.close()
+                elif self.status is None:
+                    raise BuildError(f"the sandbox of {self.command.label} was killed") from None
 
-    def _keep(self, data: bytes) -> None:
-        self._output = self._output if data else []
-        *lines, self._partial = (self._partial + data).replace(b"\r", b"\n").split(b"\n")
-        if not data or len(self._partial) > _LONGEST_LINE:
-            lines, self._partial = [*lines, self._partial], b""
-        self._tail += (lines := [line for line in lines if line.strip()])
-        self._first_error = self._first_error or [*filter(_ERROR.search, lines)][:1]
-        if self._log:
-            self._log.write(b"".join(b"[%s] %s\n" % (self.name.encode(), line) for line in lines))
+    def _hear(self, message: object) -> None:
+        match message:
+            case keeper.Began(pid):
+                self._pid = pid
+            case keeper.Ended(status):
+                self.status = 0 if self._is_stopped and status == -signal.SIGKILL else status
+            case Refusal():
+                self.refused[message] = self.refused.pop(message, 0) + 1  # the latest comes last
+                self.is_stuck = True
+            case network.Reached(allow):
+                for each in [each for each in self.refused if each.allow == allow]:
+                    del self.refused[each]
+            case hub.Skipped(request):
+                self.skipped[request] = None
+            case messages.Returned():
+                self.returned = message
+            case Explained():
+                self.error = message
+            case _:
+                self._silence = Silence(self.command.idle)
 
-    def last_lines(self) -> list[str]:
-        """Also its first error. A server's last lines only say that another of its processes has died."""
-        lines = [*(line + b" [...]" for line in self._first_error if line not in self._tail), *self._tail]
-        return [redact(_COLOUR.sub(b"", line).decode(errors="replace"))[:300] for line in lines]
+    def abort_if_hung(self) -> None:
+        """A `Call` then prints its stack."""
+        if self._pid and not self.hang and (hang := self._silence.hang(self._pid)):
+            self.hang = hang
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGABRT)
 
-    def kill(self) -> None:
-        """Also those of its processes that have left its group, as daemons do."""
-        mark = os.fsencode(f"{messages.ASSIGNMENT}={self._directory}/")
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        for process in Path("/proc").glob("[0-9]*"):
-            with suppress(OSError):
-                if mark in (process / "environ").read_bytes():
-                    os.kill(int(process.name), signal.SIGKILL)
+    def stop(self) -> None:
+        with suppress(OSError):
+            if not self._is_stopped:
+                self._keeper.send(None)
+        self._is_stopped = True
 
     def close(self) -> None:
-        self.kill()
-        self._keep(b"")
+        self._resources.close()
+        self.output.add(b"")
         for connection in self._connections:
             connection.close()
-        self._resources.close()
         self.state, self.events = "over", list(journal.events(self._directory / "journal"))
-        for name in ("tmp", "inductor", "triton", "cache"):  # later ranks may still want what its layer has
+        for name in ("inductor", "triton", "cache"):  # later ranks may still want what its layer has
             shutil.rmtree(self._directory / name, ignore_errors=True)
 
 

@@ -33,11 +33,6 @@ class ModelSource:
         path = os.path.relpath(self.location)
         return f"{os.path.basename(path) if path.startswith(os.pardir) else path}:{self.factory}"
 
-    @property
-    def preload(self) -> tuple[str, ...]:
-        """The slow imports that every profile's worker needs."""
-        return ("transformers.modeling_utils",) if self.kind == "hf" else ()
-
     def run(self, backend: Callable[..., Any]) -> None:
         """Send every graph through `backend`, a Dynamo backend. Only a worker may call this."""
         from torchext.workloads.calling import call_model

@@ -89,8 +89,8 @@ def capture(names):
 
 
 def generate(directory, names=None):
+    from support.virtual_jobs import run_on_gpus
     from torchext.targets import parse_archs
-    from torchext.virtual import run_on_gpus
 
     [found] = run_on_gpus(parse_archs("mi300x"), functools.partial(capture, names), label="the corpus")
     for label, (_, text, *_) in found.items():

@@ -1,7 +1,9 @@
-// What keeps the user's files, whatever a program calls: the kernel refuses every write outside a few paths.
+// What keeps the user's files and the machine's settings, whatever a program calls: the kernel refuses every write
+// outside a few paths.
 //
 // Each function holds for this process and all that it starts, and returns 0, or -1 with errno set.
 
+#include <linux/capability.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <mntent.h>
@@ -48,17 +50,32 @@ static int keep_metadata(void) {
   return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) ?: prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program);
 }
 
+// Root keeps its way with files and users. It cannot mount, set the clock, change routes or send raw packets.
+static int drop_privileges(void) {
+  struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
+  struct __user_cap_data_struct held[2], kept[2] = {0};
+  if (syscall(SYS_capget, &header, held)) return -1;
+  kept->permitted = held->permitted & (1 << CAP_CHOWN | 1 << CAP_DAC_OVERRIDE | 1 << CAP_DAC_READ_SEARCH |
+                                       1 << CAP_FOWNER | 1 << CAP_KILL | 1 << CAP_SETGID | 1 << CAP_SETUID |
+                                       1 << CAP_NET_BIND_SERVICE | 1 << CAP_IPC_LOCK | 1 << CAP_SYS_RESOURCE);
+  kept->effective = kept->permitted;
+  return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) ?: syscall(SYS_capset, &header, kept);
+}
+
 // Needs Linux 5.13, and no privilege.
 EXPORT int torchext_lock_by_landlock(const char** writable) {
   long version = syscall(LANDLOCK_CREATE_RULESET, NULL, 0, 1);
   uint64_t rights = WRITE_FILE | REMOVE_AND_MAKE | (version > 1 ? REFER : 0) | (version > 2 ? TRUNCATE : 0);
   int ruleset = version < 0 ? -1 : syscall(LANDLOCK_CREATE_RULESET, &rights, sizeof rights, 0);
-  uint64_t in_place = rights & (WRITE_FILE | TRUNCATE);
-  if (ruleset < 0 || allow(ruleset, "/proc", in_place) || allow(ruleset, "/dev", in_place)) return -1;
+  const char* devices[] = {"/dev/null",    "/dev/zero", "/dev/full", "/dev/random",
+                           "/dev/urandom", "/dev/tty",  "/dev/ptmx", "/dev/pts"};
+  for (size_t at = 0; at < sizeof devices / sizeof *devices; ++at) {
+    if (ruleset < 0 || allow(ruleset, devices[at], rights & (WRITE_FILE | TRUNCATE))) return -1;
+  }
   while (*writable) {
     if (allow(ruleset, *writable++, rights)) return -1;
   }
-  return keep_metadata() ?: syscall(LANDLOCK_RESTRICT_SELF, ruleset, 0);
+  return drop_privileges() ?: keep_metadata() ?: syscall(LANDLOCK_RESTRICT_SELF, ruleset, 0);
 }
 
 static int put(const char* path, const char* format, int id) {
@@ -91,10 +108,10 @@ EXPORT int torchext_lock_by_mounts(const char** writable) {
   for (const struct mntent* entry; (entry = getmntent(mounts));) {
     const char** path = writable;
     while (*path && strcmp(*path, entry->mnt_dir)) ++path;
-    if (!*path && strcmp(entry->mnt_type, "proc") && make_read_only(entry)) return -1;
+    if (!*path && make_read_only(entry)) return -1;
   }
   // In a chroot, the root is no mount.
   if (!syscall(SYS_faccessat, AT_FDCWD, "/", W_OK)) return fail(EINVAL);
   keep_metadata();  // here it only spares the command some errors
-  return 0;
+  return drop_privileges();
 }

@@ -1,10 +1,9 @@
 // libc's functions that take a path, in the command's view.
 
 #include <dirent.h>
-#include <spawn.h>
+#include <linux/magic.h>
 #include <stdarg.h>
 #include <sys/random.h>
-#include <sys/sendfile.h>
 #include <sys/statfs.h>
 #include <sys/statvfs.h>
 #include <sys/uio.h>
@@ -106,44 +105,11 @@ EXPORT char* getcwd(char* out, size_t size) {
   return (out = out ?: malloc(size ?: strlen(path) + 1)) ? strcpy(out, path) : NULL;
 }
 
-// Running. A program keeps the name that it was given where it can, since it may look at that.
-
-static const char* runnable(const char* path, char* buffer) {
-  Place place;
-  if (!path || !strchr(path, '/') || !existing(AT_FDCWD, path, true, &place)) return path;
-  bool is_as_named = place.is_users ? mode_of(path) : !place.layer;
-  return is_as_named ? path : strcpy(buffer, place.real);
-}
-
-EXPORT int execve(const char* path, char* const words[], char* const variables[]) {
-  return syscall(SYS_execve, runnable(path, (char[PATH_MAX]){0}), words, variables);
-}
-EXPORT int execv(const char* path, char* const words[]) { return execve(path, words, environ); }
-EXPORT int execvp(const char* path, char* const words[]) {
-  return LIBC(execvp)(runnable(path, (char[PATH_MAX]){0}), words);
-}
-
-EXPORT int posix_spawn(pid_t* pid, const char* path, const posix_spawn_file_actions_t* actions,
-                       const posix_spawnattr_t* attributes, char* const words[], char* const variables[]) {
-  return LIBC(posix_spawn)(pid, runnable(path, (char[PATH_MAX]){0}), actions, attributes, words, variables);
-}
-
-// The loader searches the run path of whatever called it, so this must end in a jump.
-EXPORT void* dlopen(const char* path, int flags) {
-  static _Thread_local char buffer[PATH_MAX];
-  return LIBC(dlopen)(runnable(path, buffer), flags);
-}
-
 // Opening
 
-static int copy_file(const char* from, const char* to, mode_t mode, bool is_emptied) {
-  int source = syscall(SYS_openat, AT_FDCWD, from, O_RDONLY | O_CLOEXEC);
-  int copy = source < 0 ? -1 : syscall(SYS_openat, AT_FDCWD, to, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, mode | 0600);
-  ssize_t sent = copy < 0 ? -1 : !is_emptied;
-  while (sent > 0) sent = sendfile(copy, source, NULL, 1 << 30);
-  int error = errno;
-  close(source), close(copy);
-  return sent ? fail(error) : 0;
+static bool is_setting(const char* path) {
+  struct statfs status;
+  return !syscall(SYS_statfs, path, &status) && status.f_type == PROC_SUPER_MAGIC;
 }
 
 // The real path to open with these flags, once what they may change is in the layer.
@@ -156,10 +122,13 @@ static const char* opened(int at, const char* path, int flags, Place* place) {
     return !may_create ? (errno = ENOENT, NULL) : prepare(place) ? NULL : place->real;
   }
   if (is_unnamed) return place->layer ?: place->real;
+  if (place->is_kernels && flags & O_WRONLY && is_setting(place->real)) return "/dev/null";
+  // Even a read would take what another process is waiting for.
+  if (place->is_users && S_ISFIFO(place->mode) && !(flags & O_PATH)) return errno = EACCES, NULL;
   if (!place->is_users || !S_ISREG(place->mode)) return place->real;
   if (is_new) return errno = EEXIST, NULL;
   if (!(flags & (O_ACCMODE | O_TRUNC))) return place->real;
-  return prepare(place) || copy_file(place->path, place->real, place->mode, flags & O_TRUNC) ? NULL : place->real;
+  return copy_up(place, flags & O_TRUNC) ? NULL : place->real;
 }
 
 static int open_with(int at, const char* path, int flags, mode_t mode) {
@@ -218,7 +187,7 @@ EXPORT ssize_t writev(int file, const struct iovec* parts, int count) {
 
 // Making
 
-static const char* vacant(int at, const char* path, Place* place) {
+const char* vacant(int at, const char* path, Place* place) {
   if (locate(at, path, false, place)) return NULL;
   if (place->is_orphan || (place->mode && !place->is_kernels)) return errno = place->mode ? EEXIST : ENOENT, NULL;
   return prepare(place) ? NULL : place->real;
@@ -246,7 +215,7 @@ EXPORT int linkat(int from_at, const char* from, int to_at, const char* to, int 
   FIND(from_at, from, flags & AT_SYMLINK_FOLLOW, -1);
   if (!vacant(to_at, to, &link)) return -1;
   if (!place.is_users && !syscall(SYS_linkat, AT_FDCWD, real, AT_FDCWD, link.real, flags)) return 0;
-  return copy_file(real, link.real, place.mode, false);
+  return copy_file(real, link.real, false);
 }
 EXPORT int link(const char* from, const char* to) { return linkat(AT_FDCWD, from, AT_FDCWD, to, 0); }
 
@@ -269,15 +238,31 @@ ALIAS(mkostemps64, mkostemps) ALIAS(mkostemp64, mkostemp) ALIAS(mkstemps64, mkst
 
 // Modes and times. Those of the user's files stay as they are, and the call succeeds.
 
+// `chmod -R 777` must not copy a data set, so only what may be a program is copied to be made one.
+static bool becomes_program(const Place* place, mode_t mode) {
+  char start[4] = "";
+  if (!S_ISREG(place->mode) || !(mode & ~place->mode & S_IXUSR)) return false;
+  int file = syscall(SYS_openat, AT_FDCWD, place->real, O_RDONLY | O_CLOEXEC);
+  bool is_small = read(file, start, sizeof start) >= 0 && lseek(file, 0, SEEK_END) <= 1 << 14;
+  close(file);
+  return is_small || !memcmp(start, "#!", 2) || !memcmp(start, "\177ELF", 4);
+}
+
 // Without the table, as under `env -i`, no path is known to lie in a layer.
 static long vouch(const Place* place) { return place->layer || getenv("_TORCHEXT_LAYERS") ? CHECKED : 0; }
 
 EXPORT int fchmodat(int at, const char* path, mode_t mode, int flags) {
   FIND(at, path, FOLLOWS(flags), -1);
-  if (place.is_users || place.is_kernels || S_ISLNK(place.mode)) return 0;
+  if (place.is_kernels || S_ISLNK(place.mode) || (place.is_users && !becomes_program(&place, mode))) return 0;
+  if (place.is_users && copy_up(&place, false)) return -1;
   return syscall(SYS_fchmodat, AT_FDCWD, real, mode, 0, 0, vouch(&place));
 }
 EXPORT int chmod(const char* path, mode_t mode) { return fchmodat(AT_FDCWD, path, mode, 0); }
+
+EXPORT int fchmod(int file, mode_t mode) {
+  char path[PATH_MAX];
+  return name_of(file, path) || *path != '/' || !chmod(path, mode) || errno == ENOENT ? 0 : -1;
+}
 
 EXPORT int utimensat(int at, const char* path, const struct timespec times[2], int flags) {
   FIND(at, path, FOLLOWS(flags), -1);
@@ -328,7 +313,7 @@ static int move_by_copy(const Place* from, const Place* to) {
     return failed ? -1 : rmdir(from->path);
   }
   failed = S_ISLNK(from->mode) ? readlink(from->path, source, PATH_MAX - 1) < 0 || symlink(source, to->path)
-                               : copy_file(from->real, to->real, from->mode, false);
+                               : copy_file(from->real, to->real, false);
   return failed ? -1 : remove_at(from, false);
 }
 

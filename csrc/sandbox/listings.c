@@ -44,7 +44,8 @@ static bool is_shown(const Listing* listing, const char* name) {
   char path[PATH_MAX], real[PATH_MAX];
   const char* layer = listing->place.layer;
   if (in_layer(path, listing->place.path, "/", name)) return true;
-  if (!in_layer(real, layer, "/gone", path) && S_ISREG(mode_of(real))) return false;
+  mode_t mark = in_layer(real, layer, "/gone", path) ? 0 : mode_of(real);
+  if (mark && !S_ISDIR(mark)) return false;
   return !listing->made || in_layer(real, layer, "/new", path) || !mode_of(real);
 }
 
@@ -52,7 +53,8 @@ EXPORT struct dirent* readdir(DIR* stream) {
   Listing* listing = *slot_of(stream);
   if (!listing) return LIBC(readdir)(stream);
   int before = errno;  // callers tell the end from an error by it
-  struct dirent* entry = listing->made ? LIBC(readdir)(listing->made) : NULL;
+  struct dirent* entry = NULL;
+  while (listing->made && (entry = LIBC(readdir)(listing->made)) && strstr(entry->d_name, UNFINISHED)) continue;
   while (!entry && listing->own && (entry = LIBC(readdir)(listing->own))) {
     if (!is_shown(listing, entry->d_name)) entry = NULL;
   }

@@ -42,21 +42,29 @@ mode_t mode_of(const char* real) {
   return syscall(SYS_newfstatat, AT_FDCWD, real, &status, AT_SYMLINK_NOFOLLOW) ? 0 : status.st_mode;
 }
 
+// The length of the `new` tree that `path` lies in, or 0.
+static size_t tree_of(const char* path) {
+  for (int row = 0; row < prefixes; ++row) {
+    const char* layer = table[row].layer;
+    if (layer && is_under(path, layer) && is_under(path + strlen(layer), "/new")) return strlen(layer) + strlen("/new");
+  }
+  return 0;
+}
+
+void as_seen(char* path) {
+  size_t length = tree_of(path);
+  if (length) memmove(path, path[length] ? path + length : "/", strlen(path + length) + 1 + !path[length]);
+}
+
 int name_of(int directory, char* path) {
-  char link[PATH_MAX];
+  char link[32];
   read_table();
   snprintf(link, sizeof link, "/proc/self/fd/%d", directory);
   long length = directory == AT_FDCWD ? syscall(SYS_getcwd, path, PATH_MAX)
                                       : syscall(SYS_readlinkat, AT_FDCWD, link, path, PATH_MAX - 1);
   if (length < 0) return -1;
   if (directory != AT_FDCWD) path[length] = 0;
-  for (int row = 0; row < prefixes; ++row) {
-    if (table[row].layer && !in_layer(link, table[row].layer, "/new", "") && is_under(path, link)) {
-      memmove(path, path + strlen(link), strlen(path) - strlen(link) + 1);
-      if (!*path) strcpy(path, "/");
-      break;
-    }
-  }
+  as_seen(path);
   return 0;
 }
 
@@ -104,7 +112,9 @@ int locate(int directory, const char* path, bool follow, Place* place) {
       *(char*)mempcpy(place->path + end + 1, next, length) = 0;
     }
     next += length;
-    empty = look(place, is_up ? NULL : empty);
+    bool is_tree = tree_of(place->path);  // as in $TMPDIR, or the $0 of a script that the command wrote
+    if (is_tree) *place->path = 0;
+    empty = look(place, is_up || is_tree ? NULL : empty);
     if (S_ISLNK(place->mode) && (follow || *next)) {
       long size = syscall(SYS_readlinkat, AT_FDCWD, place->real, text, PATH_MAX - 1);
       if (size < 0 || ++links > MOST_LINKS) return fail(ELOOP);

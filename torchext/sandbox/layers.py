@@ -1,6 +1,7 @@
-"""A command's writes go to a layer of its own (csrc/isolation), and the kernel refuses any that do not."""
+"""A command's writes go to a layer of its own (csrc/sandbox), and the kernel refuses any that do not."""
 
 import os
+import secrets
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -9,11 +10,12 @@ from typing import Any
 
 from torchext._imports import when_imported
 from torchext.errors import BuildError, UnsupportedError, UsageError
+from torchext.files import discard
 from torchext.patching import Patches
 from torchext.processes import run_tool
 
 LOCKS = ("landlock", "mounts")
-_LIBRARY = Path(__file__).with_name("libtorchext_isolation.so")
+LIBRARY = Path(__file__).with_name("libtorchext_sandbox.so")
 _LOCKING = """
 import ctypes, os, signal, sys
 library, lock, count, *rest = sys.argv[1:]
@@ -30,7 +32,7 @@ except OSError as error:
 """
 
 
-class Isolation:
+class Layers:
     """`directory` is ours, and empty. It and `ours` are written in place, and all runs share `shared`."""
 
     def __init__(
@@ -40,8 +42,8 @@ class Isolation:
             raise UsageError(
                 f"LD_PRELOAD cannot name a file in {directory}", hint="set TMPDIR to a plainer path"
             )
-        self._library = directory / _LIBRARY.name
-        self._library.symlink_to(_LIBRARY)
+        self._directory, self._library = directory.resolve(), directory / LIBRARY.name
+        self._library.symlink_to(LIBRARY)
         self.root = (directory / "w").resolve()
         self._writable = [str(self.root), *(str(path.resolve()) for path in ours)]
         self._shared = [str(path.resolve()) for path in shared]
@@ -51,8 +53,18 @@ class Isolation:
     def command(self, words: Sequence[str]) -> list[str]:
         return self._locked(self._lock, words) if self._lock else list(words)
 
-    def variables(self, layer: Path) -> dict[str, str]:
-        _make_layer(layer)
+    def variables(self, run: Path, preload: str | None) -> dict[str, str]:
+        """For a run that has that directory.
+
+        Its TMPDIR leads to the layer's part for the user's own. So a program that does not see the layer can
+        write there, and one that does also finds what the user has staged.
+        """
+        _make_layer(layer := layer_of(run))
+        temporary = self._directory.parent.relative_to("/")
+        for tree in ("new", "gone"):
+            (layer / tree / temporary).mkdir(parents=True, exist_ok=True)
+        os.mkfifo(layer / "gone" / temporary / self._directory.name)  # or `rm -r $TMPDIR/*` would take all
+        (run / "tmp").symlink_to(layer / "new" / temporary)
         table = {
             **dict.fromkeys(self._writable, ""),
             **dict.fromkeys(self._shared, self.root / "shared"),
@@ -60,12 +72,13 @@ class Isolation:
         }
         return {
             "_TORCHEXT_LAYERS": "\n".join(f"{prefix}\n{where}" for prefix, where in table.items()),
-            "LD_PRELOAD": " ".join(filter(None, [str(self._library), os.environ.get("LD_PRELOAD")])),
+            "LD_PRELOAD": " ".join(filter(None, [str(self._library), preload])),
+            "TMPDIR": str(run / "tmp"),
         }
 
     def _locked(self, lock: str, words: Sequence[str]) -> list[str]:
-        writable = [*self._writable, "/dev/shm"]  # libc makes semaphores there, past any preloaded library
-        return [sys.executable, "-ISc", _LOCKING, str(_LIBRARY), lock, str(len(writable)), *writable, *words]
+        writable = self._writable
+        return [sys.executable, "-ISc", _LOCKING, str(LIBRARY), lock, str(len(writable)), *writable, *words]
 
     def _find_lock(self, canary: Path, is_optional: bool) -> str | None:
         """The first under which a write really fails."""
@@ -95,6 +108,10 @@ class Isolation:
         )
 
 
+def layer_of(run: Path) -> Path:
+    return run / "layer"
+
+
 def _make_layer(layer: Path) -> None:
     for tree in ("new", "gone"):
         (layer / tree).mkdir(parents=True, exist_ok=True)
@@ -105,8 +122,14 @@ def patch_safetensors(patches: Patches) -> None:
 
     def really(original: Any) -> Any:
         def serialize_file(tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
-            with open(filename, "wb") as file:
-                return original(tensors, os.readlink(f"/proc/self/fd/{file.fileno()}"), *args, **kwargs)
+            # The tensors may be mapped from the very file that they replace.
+            with open(unfinished := f"{os.fsdecode(filename)}.{secrets.token_hex(3)}", "xb") as file:
+                try:
+                    result = original(tensors, os.readlink(f"/proc/self/fd/{file.fileno()}"), *args, **kwargs)
+                    os.replace(unfinished, filename)
+                finally:
+                    discard(unfinished)
+            return result
 
         return serialize_file
 

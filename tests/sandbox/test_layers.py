@@ -1,19 +1,18 @@
 """A command sees its own writes, and the user's files never do. Each test runs under each kind of lock."""
 
-import http.server
 import json
 import os
 import random
-import shutil
+import secrets
 import subprocess
 import sys
-import threading
+from pathlib import Path
 
 import pytest
 
-from support import tools
+from support.sandbox import unavailable
 from torchext.errors import UnsupportedError
-from torchext.isolation import layers, uploads
+from torchext.sandbox import layers
 
 STEPS = """
 import json, os, pathlib, shutil, sys
@@ -72,20 +71,20 @@ def run(request, tmp_path, monkeypatch):
     monkeypatch.setattr(layers, "LOCKS", [request.param])
     (scratch := tmp_path / "scratch").mkdir()
     try:
-        isolation = layers.Isolation(scratch, [], [], is_optional=False)
+        locked = layers.Layers(scratch, [], [], is_optional=False)
     except UnsupportedError as error:
-        pytest.skip(str(error))
+        unavailable(str(error))
     before = state(home := plant(tmp_path / "home"))
 
     def run(*words, **options):
-        environ = {**os.environ, **isolation.variables(run.layer), "PYTHONPATH": ""}
+        directory = locked.root / secrets.token_hex(3)  # with a layer of its own
+        environ = {**os.environ, **locked.variables(directory, None), "PYTHONPATH": ""}
         done = subprocess.run(
-            isolation.command(words), cwd=home, env=environ, capture_output=True, text=True, **options
+            locked.command(words), cwd=home, env=environ, capture_output=True, text=True, **options
         )
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    run.layer = isolation.root / "layer"
     yield run
     assert state(home) == before
 
@@ -106,7 +105,6 @@ def test_random_changes_look_as_they_would_on_a_copy(run, tmp_path):
         assert list(zip(steps, json.loads(seen), strict=True)) == list(
             zip(steps, json.loads(expected), strict=True)
         )
-        shutil.rmtree(run.layer)
 
 
 def test_a_shell_script_works_in_the_directories_that_it_makes(run):
@@ -139,47 +137,104 @@ def test_without_a_lock_it_takes_the_users_consent(tmp_path, monkeypatch):
     for name in "ab":
         (tmp_path / name).mkdir()
     with pytest.raises(UnsupportedError, match="--allow-writes"):
-        layers.Isolation(tmp_path / "a", [], [], is_optional=False)
-    isolation = layers.Isolation(tmp_path / "b", [], [], is_optional=True)
-    environ = {**os.environ, **isolation.variables(isolation.root / "layer")}
-    subprocess.run(isolation.command(["touch", tmp_path / "made"]), env=environ, check=True)
+        layers.Layers(tmp_path / "a", [], [], is_optional=False)
+    unlocked = layers.Layers(tmp_path / "b", [], [], is_optional=True)
+    environ = {**os.environ, **unlocked.variables(unlocked.root / "run", None)}
+    subprocess.run(unlocked.command(["touch", tmp_path / "made"]), env=environ, check=True)
     assert not (tmp_path / "made").exists()
 
 
-def test_a_launcher_of_other_machines_says_what_to_do_instead(tmp_path):
-    uploads.refuse_launchers(tmp_path / "bin")
-    done = subprocess.run([tmp_path / "bin/srun"], capture_output=True, text=True)
-    assert (done.returncode, "--nnodes and --nproc-per-node" in done.stderr) == (1, True)
+@pytest.fixture
+def staged(tmp_path):
+    """A directory of the user's that a test fills. It lies in their TMPDIR."""
+    (directory := tmp_path / "staged").mkdir()
+    return directory
 
 
-def test_nothing_is_sent_to_the_hub(tmp_path):
-    pytest.importorskip("huggingface_hub")
-    requests = []
-
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            requests.append(self.path)
-            self.send_error(400)
-
-    program = """
-import sys
-from torchext.isolation import uploads
-from torchext.patching import Patches
-if sys.argv[1:]:
-    uploads.turn_off(Patches())
-from huggingface_hub import HfApi, create_repo, upload_folder
-print(create_repo("me/model", exist_ok=True).repo_id, upload_folder(repo_id="me/model", folder_path=".").oid)
-HfApi().upload_file(repo_id="me/model", path_or_fileobj=b"0", path_in_repo="x", run_as_future=True).result()
+def test_workers_that_open_one_file_for_writing_all_see_it_whole(run, staged):
+    (staged / "data").write_bytes(data := random.Random(0).randbytes(1 << 20) * 32)
+    code = f"""
+import os
+for worker in range(8):
+    if not os.fork():
+        file = open("{staged}/data", "r+b")
+        os.write(1, b"%d %d " % (os.fstat(file.fileno()).st_size, len(os.listdir("{staged}"))))
+        os.pwrite(file.fileno(), b"x", worker)
+        os._exit(0)
+[os.wait() for _ in range(8)]
+print(open("{staged}/data", "rb").read(8).decode())
 """
-    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        env = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_TOKEN": "dummy",
-            "HF_HOME": str(tmp_path),
-        }
-        done = tools.python("-c", program, "off", env=env, cwd=tmp_path)
-        assert (done.returncode, done.stdout, requests) == (0, "me/model 0\n", []), done.stderr
-        tools.python("-c", program, env=env, cwd=tmp_path)
-        assert requests == ["/api/repos/create"]
-        server.shutdown()
+    assert run(sys.executable, "-Sc", code) == f"{len(data)} 1 " * 8 + "xxxxxxxx\n"
+    assert (staged / "data").read_bytes() == data
+
+
+def test_a_copy_keeps_its_holes_and_its_time(run, staged):
+    with open(staged / "data", "wb") as file:
+        os.pwrite(file.fileno(), b"middle", 1 << 32)
+        file.truncate(5 << 30)
+    os.utime(staged / "data", (7, 7))
+    code = f"import os; f = os.open('{staged}/data', os.O_RDWR); s = os.fstat(f)"
+    code += "; print(os.pread(f, 6, 1 << 32), s.st_size >> 30, s.st_blocks < 100, s.st_mtime)"
+    assert run(sys.executable, "-Sc", code) == "b'middle' 5 True 7.0\n"
+
+
+def test_what_was_staged_under_tmpdir_is_found_and_a_program_without_the_layer_writes_there(run, staged):
+    (staged / "data").write_text("staged")
+    script = """
+        set -e; cat "$TMPDIR/staged/data"; env -i /bin/sh -c 'echo " bare" > "$0/made"' "$TMPDIR"
+        cat "$TMPDIR/made" "$0/made"; rm -r "$TMPDIR"/*; echo again > "$TMPDIR/x"; ls "$TMPDIR"
+    """
+    assert run("sh", "-c", script, staged.parent) == "staged bare\n bare\nx\n"
+    assert (staged / "data").read_text() == "staged"
+
+
+def test_programs_that_the_command_makes_can_be_run_in_every_way(run, staged):
+    (staged / "theirs").write_text("#!/bin/sh\necho theirs")
+    script = f"""
+        set -e; chmod +x "$0/theirs"; "$0/theirs"
+        mkdir bin; export PATH=$PWD/bin:$PATH; install /bin/echo bin/say; env say installed
+        printf '#!%s/bin/say  to\\n' "$PWD" > bin/script; chmod +x bin/script; bin/script me
+        {sys.executable} -Sc 'import os; os.posix_spawnp("say", ["say", "spawned"], os.environ); os.wait()'
+        printf '#!/bin/sh\\ncat "$(dirname "$0")/a"' > d/go; chmod +x d/go; d/go
+    """
+    lines = run("sh", "-c", script, staged).splitlines()
+    assert lines == ["theirs", "installed", "to bin/script me", "spawned", "the user's d/a"]
+    assert not os.access(staged / "theirs", os.X_OK)
+
+
+def test_a_script_that_preloads_a_library_of_its_own_keeps_the_layer(run):
+    assert run("sh", "-c", "LD_PRELOAD=libm.so.6 sh -c 'echo new > a; cat a'") == "new\n"
+
+
+def test_a_pipe_of_the_users_is_not_drained(run, staged):
+    os.mkfifo(staged / "queue")
+    with open(staged / "queue", "r+b", 0) as queue:
+        queue.write(b"item\n")
+        assert run("sh", "-c", 'head -1 "$0" || echo refused', staged / "queue") == "refused\n"
+        assert queue.read(5) == b"item\n"
+
+
+def test_a_setting_under_proc_stays_as_it_is(run):
+    with subprocess.Popen(["sleep", "600"]) as other:
+        before = (setting := Path(f"/proc/{other.pid}/oom_score_adj")).read_text()
+        script = 'echo 999 > "$0" && echo done; env -i /bin/sh -c \'echo 999 > "$0"\' "$0" || echo refused'
+        said, after = run("sh", "-c", script, setting), setting.read_text()
+        other.kill()
+    assert (said, after) == ("done\nrefused\n", before)
+
+
+def test_tensors_can_be_saved_over_the_file_that_they_are_mapped_from(run):
+    code = """
+import mmap, os
+from torchext.patching import Patches
+from torchext.sandbox.layers import patch_safetensors
+patch_safetensors(Patches())
+import numpy
+from safetensors.numpy import load_file, save_file
+save_file({"w": numpy.arange(9999)}, "a")
+with open("a") as file:
+    mapped = numpy.frombuffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), "int64")[-9999:]
+save_file({"w": mapped}, "a")
+print(mapped[-1], load_file("a")["w"][-1], *sorted(os.listdir()))
+"""
+    assert run(sys.executable, "-c", code) == "9998 9998 a b d e l\n"
