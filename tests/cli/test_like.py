@@ -60,8 +60,21 @@ def test_each_source_comes_back_as_it_was_given(recording):
             "hf:a/b", SourceOptions.parse(seq_lens="1..9,64", batch_sizes=[1, 8], dynamic="batch,seq")
         ),
     ]
-    parts, _ = read(recording(mi300x=map(contribution_of, given)), "mi300x")
+    parts, _ = read(recording(mi300x=[contribution_of(each, True) for each in given]), "mi300x")
     assert [source for source, _ in parts] == given
+
+
+def test_withheld_words_are_named_and_recorded_ones_run_without_being_shown(recording, capsys):
+    given = [Command.parse(["env", "--lr", "3", "--prompt", text]) for text in ("a cat", "a dog", "***")]
+    recording(mi300x=[contribution_of(given[0])])
+    code, report = cli(capsys, "build", "--like", "old.pack")
+    assert (code, report["error"]["evidence"]) == (2, ["word 5 was withheld: --prompt ***"])
+    assert "--record-command" in report["error"]["hint"]
+    again = [contribution_of(each, record_command=True) for each in given]
+    parts, _ = read(recording(mi300x=[contribution_of(given[0]), *again]), "mi300x")
+    assert sorted(source.words for source, _ in parts) == sorted(each.words for each in given)
+    said = capsys.readouterr().err
+    assert ("-- env --lr 3 --prompt '***'" in said, "a cat" in said) == (True, False)
 
 
 def test_a_gpu_gets_its_own_sources_and_a_new_one_gets_all(recording, capsys):

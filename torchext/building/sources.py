@@ -1,9 +1,10 @@
-"""What a pack says of the source of a build. It holds no secret, and no path that the user did not type."""
+"""What a pack says of the source of a build. It holds no path that the user did not type."""
 
 import ast
+import shlex
+from dataclasses import replace
 
 from torchext.compiler.foreign_ir import ForeignIr
-from torchext.redaction import redact, redact_variable
 from torchext.store import Cache, Pack, provenance
 from torchext.store.provenance import Contribution
 from torchext.virtual.command import Command
@@ -13,19 +14,20 @@ from torchext.workloads.options import NO_LITERAL
 Source = ModelSource | Command | ForeignIr | Pack | Cache
 
 
-def contribution_of(source: Source) -> Contribution:
+def contribution_of(source: Source, record_command: bool = False) -> Contribution:
+    """A pack gets the words that may be secrets only with `record_command`. The label never has them."""
     if isinstance(source, ModelSource):
-        options = source.options.options or {}
-        plain = {name: _spelt(value) for name, value in options.items()}
-        settings = [
-            f"--option={name}={redact_variable(name, value)}" for name, value in sorted(plain.items())
-        ]
-        return Contribution(provenance.MODEL, redact(source.name), (*source.options.flags(), *settings))
-    if isinstance(source, Command):
-        return Contribution(provenance.COMMAND, source.label, tuple(source.flags()))
-    if isinstance(source, ForeignIr):
+        options = sorted((source.options.options or {}).items())
+        flags = (*source.options.flags(), *(f"--option={name}={_spelt(value)}" for name, value in options))
+        typed = Contribution(provenance.MODEL, source.name, flags)
+    elif isinstance(source, Command):
+        typed = Contribution(provenance.COMMAND, shlex.join(source.words), tuple(source.flags()))
+    elif isinstance(source, ForeignIr):
         return Contribution(provenance.LLVM_IR, source.symbol)
-    return Contribution(provenance.PACK if isinstance(source, Pack) else provenance.RECORDING)
+    else:
+        return Contribution(provenance.PACK if isinstance(source, Pack) else provenance.RECORDING)
+    made = typed.withholding(record_command)
+    return made if record_command else replace(made, typed=())
 
 
 def _spelt(value: object) -> str:

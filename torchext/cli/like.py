@@ -9,16 +9,18 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from torchext.cli.main import Parser
-from torchext.cli.result import say
+from torchext.cli.purpose import HOLDS_WORDS
+from torchext.cli.result import one_line, say
 from torchext.cli.source_options import add_source_options, command_of, source_options
 from torchext.errors import UsageError
+from torchext.redaction import WITHHELD
 from torchext.store import Pack, open_pack, provenance
 from torchext.store.provenance import Contribution
 from torchext.targets import Profile, profile_of_identity
 from torchext.virtual.command import Command
 from torchext.workloads import ModelSource, parse_source
 
-_UNSPELT = re.compile(r"\*\*\*|--option=[^ =]+=<")  # a secret, or an object
+_OBJECT = re.compile(r"--option=[^ =]+=<")
 _LEFT_OUT = {
     provenance.RECORDING: "what was recorded or tuned on a GPU",
     provenance.LLVM_IR: "its kernels from LLVM IR",
@@ -55,8 +57,9 @@ def read_like(pack: Pack, profiles: Sequence[Profile], args: argparse.Namespace)
     left_out = sorted({f"{_LEFT_OUT[each.kind]} in {pack.name}" for each in made if each.kind in _LEFT_OUT})
     wanted: dict[str, tuple[Contribution, list[Profile]]] = {}
     for profile in profiles:
-        for label, each in provenance.sources_for(made, profile.identity).items():
-            wanted.setdefault(label, (each, []))[1].append(profile)
+        sources = {each.as_typed().label: each for each in provenance.sources_for(made, profile.identity)}
+        for typed, each in sources.items():
+            wanted.setdefault(typed, (each, []))[1].append(profile)
     if not wanted:
         raise UsageError(
             f"{pack.name} records no command and no model",
@@ -64,9 +67,12 @@ def read_like(pack: Pack, profiles: Sequence[Profile], args: argparse.Namespace)
             hint="give the source itself; `torchext build PACK` builds a pack's kernels for other GPUs",
         )
     say(f"The sources of {pack.name} will run in {os.getcwd()}:")
-    for label, (_, own) in wanted.items():
-        say(f"  for {', '.join(profile.name for profile in own)}: {label}".replace("\n", "\\n"))
-    return Like([(_source(each, args), own) for each, own in wanted.values()], left_out)
+    for each, own in wanted.values():
+        say(f"  for {', '.join(profile.name for profile in own)}: {each.label}".replace("\n", "\\n"))
+    parts = [(_source(each, args), own) for each, own in wanted.values()]
+    if any(each.typed for each, _ in wanted.values()):
+        say(f"  {HOLDS_WORDS}")
+    return Like(list(parts), left_out)
 
 
 def _parser() -> Parser:
@@ -74,22 +80,38 @@ def _parser() -> Parser:
     return parser
 
 
-def _source(recorded: Contribution, args: argparse.Namespace) -> ModelSource | Command:
-    if _UNSPELT.search(recorded.label):
+def _check_whole(recorded: Contribution) -> None:
+    if _OBJECT.search(recorded.label):
         raise UsageError(
-            f"a pack keeps no secret and no object, so this source is not whole: {recorded.label!r}",
-            hint="type it in place of --like; a secret in a variable stays out of the command",
+            f"a pack keeps no object, so this source is not whole: {recorded.label!r}",
+            hint="type it in place of --like",
         )
-    typed = _parser().parse_args(recorded.flags, argparse.Namespace(words=None, source=None))
-    if typed.allow_writes or typed.log:  # no build records these
-        raise UsageError(f"a pack may not choose --allow-writes or --log: {recorded.label!r}")
-    if recorded.kind == provenance.MODEL:
-        command_of(typed)  # refuses a command's flags
-        return parse_source(recorded.source, source_options(typed))
+    if WITHHELD in recorded.as_typed().label and not recorded.is_recorded:
+        words = shlex.split(recorded.source) if recorded.kind == provenance.COMMAND else [recorded.source]
+        words += recorded.flags
+        raise UsageError(
+            f"a pack keeps no secret, nor a word that may be one, so this is not whole: {recorded.label!r}",
+            evidence=[
+                one_line(f"word {index + 1} was withheld: {' '.join(words[max(index - 1, 0) : index + 1])}")
+                for index, word in enumerate(words)
+                if WITHHELD in word
+            ],
+            hint="type the source in place of --like. For the next time, give a secret in a variable; "
+            "if these words are none, build with --record-command, which keeps them in the pack",
+        )
+
+
+def _source(recorded: Contribution, args: argparse.Namespace) -> ModelSource | Command:
+    whole = recorded.as_typed()
     try:
-        typed.words = shlex.split(recorded.source)
+        words = shlex.split(whole.source) if recorded.kind == provenance.COMMAND else None
     except ValueError as error:
         raise UsageError(f"cannot read the command {recorded.source!r}: {error}") from None
-    command = command_of(typed)
-    assert command
+    _check_whole(recorded)
+    typed = _parser().parse_args(whole.flags, argparse.Namespace(words=words, source=None))
+    if typed.allow_writes or typed.log:  # no build records these
+        raise UsageError(f"a pack may not choose --allow-writes or --log: {recorded.label!r}")
+    command = command_of(typed)  # for a model, it refuses a command's flags
+    if command is None:
+        return parse_source(whole.source, source_options(typed))
     return replace(command, allow_writes=args.allow_writes, log=args.log)

@@ -8,6 +8,7 @@ from typing import Any
 from torchext.cli.result import one_line, size
 
 Document = dict[str, Any]
+HOLDS_WORDS = "the pack holds the words shown as ***; `unzip -p PACK manifest.json` prints them"
 
 
 def purpose_lines(
@@ -16,6 +17,8 @@ def purpose_lines(
     if manifest := whole.get("manifest"):
         everyone = [each["name"] for each in manifest["profiles"]]
         yield from _field("sources", (_source(each, everyone) for each in whole["sources"]), "not recorded")
+        if any(each.get("holds_withheld_words") for each in whole["sources"]):
+            yield from _field("", [HOLDS_WORDS])
         yield from _field("built for", [", ".join(everyone)])
         builds = (f"{name} {value}" for name, value in manifest["builds"].items() if value)
         yield from _field("built with", [", ".join(builds)])

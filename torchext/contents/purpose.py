@@ -35,8 +35,10 @@ def sources(origin: Origin) -> list[dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
     for each in sorted(origin.contributions, key=lambda each: (each.label, each.peak_memory)):
         source = {"label": each.label, "kind": each.kind, "source": each.source, "flags": list(each.flags)}
-        peaks = found.setdefault(each.label, {**source, "peak_memory": {}})["peak_memory"]
-        peaks[names.get(each.profile, each.profile)] = each.peak_memory or None
+        entry = found.setdefault(each.label, {**source, "peak_memory": {}})
+        if each.typed:
+            entry["holds_withheld_words"] = True
+        entry["peak_memory"][names.get(each.profile, each.profile)] = each.peak_memory or None
     return list(found.values())
 
 

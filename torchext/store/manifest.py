@@ -96,18 +96,19 @@ class Manifest:
             return f"it expands to {self.expanded_bytes:,} bytes, and the limit is {MAX_EXPANDED_BYTES:,}"
         return None
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self, *, for_pack: bool = False) -> dict[str, Any]:
+        """Only the pack itself gets the words that --record-command kept."""
         return {
             "format": FORMAT,
             "builds": self.software.to_json(),
             "profiles": [asdict(request) for request in self.origin.requests],
             "lacking": sorted(self.origin.lacking),
-            "sources": [asdict(each) for each in self.origin.contributions],
+            "sources": [each.to_json(for_pack=for_pack) for each in self.origin.contributions],
             **{each.name: getattr(self, each.name) for each in fields(self) if each.name != "origin"},
         }
 
     def to_bytes(self) -> bytes:
-        data = json.dumps(self.to_json(), indent=1, sort_keys=True).encode() + b"\n"
+        data = json.dumps(self.to_json(for_pack=True), indent=1, sort_keys=True).encode() + b"\n"
         if len(data) <= MAX_MANIFEST_BYTES:
             return data
         shorter = tuple(each.shortened() for each in self.origin.contributions)

@@ -8,9 +8,10 @@ import json
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from torchext.redaction import WITHHELD, redact_command, redact_value
 from torchext.targets import without_registers
 
 MODEL, COMMAND, LLVM_IR, RECORDING, PACK = "model", "command", "LLVM IR", "recording", "pack"
@@ -31,12 +32,37 @@ class Contribution:
     unstored: int = 0  # graphs that the source has and the pack has not
     shards: Shards = ()  # those that are here, of a build that is not whole yet
     peak_memory: int = field(default=0, compare=False)  # the forecast in bytes, or 0 for none
+    typed: tuple[str, ...] = field(default=(), repr=False)  # the source and flags whole, where those are not
+    is_recorded: bool = False  # `typed` is written to packs, as --record-command asks
 
     @property
     def label(self) -> str:
         if self.kind == COMMAND:  # its source is its words, quoted as for a shell
             return f"{shlex.join([*self.flags, '--'])} {self.source}"
         return shlex.join([self.source, *self.flags]) if self.source else f"a {self.kind}"
+
+    def withholding(self, record: bool = False) -> Contribution:
+        """With only plain words in its source and flags, which is all that anything shows."""
+        source, flags = self.source, self.flags
+        if self.kind == MODEL:
+            source = ":".join(redact_value("", part) for part in source.split(":", 1))
+            flags = tuple(redact_command(list(flags)))
+        elif self.kind == COMMAND:
+            try:
+                source = shlex.join(redact_command(shlex.split(source)))
+            except ValueError:
+                source = WITHHELD
+        if WITHHELD not in " ".join([source, *flags]):
+            return self
+        return replace(self, source=source, flags=flags, typed=(self.source, *self.flags), is_recorded=record)
+
+    def as_typed(self) -> Contribution:
+        return replace(self, source=self.typed[0], flags=self.typed[1:]) if self.typed else self
+
+    def to_json(self, *, for_pack: bool = False) -> dict[str, Any]:
+        document = asdict(self)
+        del document["typed"], document["is_recorded"]
+        return {**document, "typed": self.typed if self.is_recorded else ()} if for_pack else document
 
     def shortened(self) -> Contribution:
         """With a digest in place of its kernels, for a manifest that has no room for them."""
@@ -45,15 +71,21 @@ class Contribution:
 
     @classmethod
     def from_json(cls, document: Mapping[str, Any]) -> Contribution:
-        texts = {name: str(document[name]) for name in ("kind", "source", "profile", "graphs", "kernels")}
+        names = ("kind", "source", "profile", "graphs", "kernels")
+        texts: dict[str, Any] = {name: str(document[name]) for name in names}
         shards = tuple((int(index), int(total)) for index, total in document["shards"])
-        return cls(
+        read = cls(
             **texts,
             flags=tuple(map(str, document["flags"])),
             unstored=int(document["unstored"]),
             shards=shards,
             peak_memory=int(document.get("peak_memory", 0)),
+            typed=tuple(map(str, document.get("typed", ()))),
         )
+        if "typed" not in document:  # an earlier release withheld less, and no new pack may inherit that
+            return read.withholding()
+        # What is shown comes from what would run, so that a pack cannot show one command and run another.
+        return replace(read.as_typed(), typed=()).withholding(record=True) if read.typed else read
 
 
 def listing(keys: Iterable[str]) -> str:
@@ -116,14 +148,12 @@ def gaps(made: Sequence[Contribution], profile: str, name: str, pack: str) -> It
         yield _would_compile(made, model, profile), f"{name} lacks the graphs of {label}; {cure}"
 
 
-def sources_for(made: Sequence[Contribution], profile: str) -> dict[str, Contribution]:
-    """By label: the profile's own, and those of each profile that has all of its own. A new one gets all."""
+def sources_for(made: Sequence[Contribution], profile: str) -> list[Contribution]:
+    """The profile's own, and those of each profile that has all of its own. A new one gets all."""
     own = _labels(made, profile)
-    return {
-        each.label: each
-        for each in made
-        if each.kind in (MODEL, COMMAND) and own <= _labels(made, each.profile)
-    }
+    found = [each for each in made if each.kind in (MODEL, COMMAND) and own <= _labels(made, each.profile)]
+    whole = {each.label for each in found if each.typed}  # it was built again, with --record-command
+    return [each for each in found if each.typed or each.label not in whole]
 
 
 def _was_run(own: Iterable[Contribution]) -> bool:
