@@ -8,7 +8,7 @@ from support.fake_hip import MI250, MI300X, MIXED, FakeNode, Gpu
 from torchext import needs
 from torchext.doctor.selftest import CheckResult, check_devices
 from torchext.loader.hip import Device
-from torchext.targets import PROFILES, parse_archs
+from torchext.targets import PROFILES, parse_archs, write_profile
 from torchext.targets.installed import local_software
 
 WITHOUT_TORCH = "from torchext.cli import doctor, main; doctor.find_lacking = dict; exit(main.main())"
@@ -89,6 +89,14 @@ def test_the_written_profile_is_the_nodes_exact_one_with_its_builds(tmp_path, gp
     [profile] = parse_archs(str(tmp_path / "node.json"))
     assert (profile.target, profile.compute_units, profile.registers) == gpu
     assert profile.software == local_software()
+
+
+def test_a_profile_replaces_only_a_profile_and_says_so(tmp_path):
+    node, path = FakeNode(tmp_path, [Gpu("gfx1030", 40)]), tmp_path / "node.json"
+    path.write_text("{}")
+    assert (doctor(node, "--write-profile", path).returncode, path.read_text()) == (2, "{}")
+    write_profile(*parse_archs("mi250"), path)
+    assert "held another profile, of mi250" in doctor(node, "--write-profile", path).stderr
 
 
 @pytest.mark.parametrize(

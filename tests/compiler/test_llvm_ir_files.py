@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -139,3 +140,21 @@ def test_the_command_writes_a_fat_kernel_or_a_pack(tmp_path):
     assert (first["built"], second["built"], second["cached"]) == (2, 0, 2)
     assert torchext.FatKernel.load(tmp_path / "k.hipfb").targets == ("gfx90a", "gfx942")
     assert tools.torchext("verify", tmp_path / "k.pack").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda path: (path.touch(), os.truncate(path, 100 << 30)), r"the limit is \d+ MiB"),
+        (lambda path: path.symlink_to("/dev/zero"), "not a regular file"),
+        (os.mkfifo, "not a regular file"),
+    ],
+)
+def test_a_file_without_a_near_end_is_not_read(tmp_path, make, words):
+    make(tmp_path / "endless.ll")
+    with pytest.raises(UsageError, match=words):
+        ForeignIr.read(tmp_path / "endless.ll")
+    (tmp_path / "fill.ll").write_text(PLAIN)
+    make(tmp_path / "fill.json")
+    with pytest.warns(UserWarning, match=words):
+        assert ForeignIr.read(tmp_path / "fill.ll").metadata == {}

@@ -9,6 +9,7 @@ from support.remotes import AUTH, QUOTED, SECRET, USER, docker_config, registry,
 from support.remotes import only_loopback as only_loopback
 from support.stores import cli, contents, flip, key, make_pack
 from torchext import settings
+from torchext.cli.main import main
 from torchext.errors import PackError
 from torchext.redaction import redact, redact_url
 from torchext.store import Pack, remote
@@ -47,7 +48,8 @@ def test_a_tag_follows_each_push_and_a_digest_does_not(pack, tmp_path, capsys, m
         assert (served(None), caplog.text) == (contents(pack), "")  # an unchanged tag costs no download
         (tmp_path / "hidden").rename(layer)
 
-        cli(capsys, "pack", "push", newer.path, url)
+        assert main(["pack", "push", str(newer.path), url]) == 0
+        assert f"took the place of {pushed['pinned']}\n" in capsys.readouterr().err
         assert (served(None), served(pushed["pinned"])) == (contents(newer), contents(pack))
         with pytest.raises(PackError, match="not the pack that was pinned"):
             served(f"{url}#sha256={pack.sha256()}")

@@ -14,6 +14,7 @@ from support.remotes import QUOTED, SECRET, free_address, in_thread, program, se
 from support.remotes import only_loopback as only_loopback
 from support.stores import cli, contents, flip, in_processes, key, make_pack
 from torchext import settings
+from torchext.cli.main import main
 from torchext.errors import PackError, UnsupportedError, UsageError
 from torchext.redaction import redact_url
 from torchext.store import Cache, Pack, Store, remote
@@ -190,6 +191,11 @@ def test_push_and_pull_over_http_send_credentials_and_show_none(web, pack, tmp_p
     basic = "Basic " + base64.b64encode(f"deployer:{SECRET}".encode()).decode()
     assert web.requests[-1] == ("GET", f"/model.pack?sig={QUOTED}%3a", basic)
     assert "s3cr3t" not in str((pushed, pulled))
+
+
+def test_a_push_says_that_it_replaced_a_file(web, pack, capsys):
+    assert main(["pack", "push", str(pack.path), web.url]) == 0
+    assert f"took the place of the file that was at {web.url}" in capsys.readouterr().err
 
 
 def test_a_failed_pull_keeps_the_old_file_and_a_damaged_pack_is_not_pushed(web, pack, capsys):

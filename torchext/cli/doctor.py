@@ -3,6 +3,7 @@
 import argparse
 import platform
 import textwrap
+import warnings
 from collections import Counter
 from dataclasses import asdict, replace
 from typing import Any
@@ -15,7 +16,8 @@ from torchext.doctor.facts import Node, find_codegen, find_lacking, find_node, f
 from torchext.doctor.selftest import check_devices
 from torchext.errors import TorchextError, UnsupportedError, UsageError
 from torchext.loader.hip import Device
-from torchext.targets import write_profile
+from torchext.store.outputs import check_same_kind, is_taken
+from torchext.targets import read_profile, write_profile
 from torchext.targets.installed import local_software
 
 
@@ -166,7 +168,11 @@ def _write_profile(node: Node, path: str) -> Result:
             evidence=[f"GPU {device.index}: {device.profile.name}" for device in node.devices],
             hint="choose a GPU for each file: HIP_VISIBLE_DEVICES=0 torchext doctor --write-profile FILE",
         )
-    write_profile(replace(profile, software=local_software()), path)
+    check_same_kind(path, "a profile file", read_profile)
+    old, profile = is_taken(path) and read_profile(path), replace(profile, software=local_software())
+    write_profile(profile, path)
+    if old and asdict(old) != asdict(profile):
+        warnings.warn(f"{path} held another profile, of {old.name}, and is replaced", stacklevel=1)
     return Result({"profile_file": path}, [f"wrote {profile.name} to {path}; build with --arch {path}"])
 
 

@@ -30,12 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     merge = action("merge", "join packs, such as a build's shards; the later one wins where two overlap")
     merge.add_argument("packs", nargs="+", metavar="PACK")
-    merge.add_argument("-o", "--output", required=True, metavar="PACK", help="replaced if it exists")
+    merge.add_argument("-o", "--output", required=True, metavar="PACK", help="the pack to write or add to")
 
     thin = action("thin", "keep only some targets of a pack")
     thin.add_argument("pack", metavar="PACK")
     thin.add_argument("--arch", required=True, action="append", metavar="LIST", help="such as mi300x,gfx950")
-    thin.add_argument("-o", "--output", required=True, metavar="PACK", help="replaced if it exists")
+    thin.add_argument("-o", "--output", required=True, metavar="PACK", help="the pack to write or add to")
 
     push = action("push", "check a pack and upload it")
     push.add_argument("pack", metavar="PACK")
@@ -47,7 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     pull = action("pull", "download a pack and check it")
     pull.add_argument("url", metavar="URL", help="add #sha256=DIGEST to accept only that pack")
-    pull.add_argument("-o", "--output", metavar="PACK", help="default: the URL's file name")
+    pull.add_argument(
+        "-o", "--output", metavar="PACK", help="default: the URL's file name; a pack there is kept as *.old"
+    )
 
 
 def run(args: argparse.Namespace) -> Result:

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torchext import files
 from torchext.bundle import Launch, Signature
 from torchext.compiler.llvm_ir import LlvmIr
 from torchext.compiler.respell import attributes_of
 from torchext.errors import BuildError, UsageError
 from torchext.targets import target_like
 
+_MAX_IR_MIB, _MAX_JSON_MIB = 64, 1
 _KERNEL = re.compile(r'^define [^@\n]*amdgpu_kernel void @"?([\w.$]+)"?\((.*)\)([^)\n]*)\{', re.MULTILINE)
 _PROCESSOR = re.compile(r"gfx[0-9a-f]{3,4}\b")  # Triton 2 lists it between the triple and the features
 _METADATA = {"shared": int, "global_scratch_size": int, "global_scratch_align": int, "enable_fp_fusion": bool}
@@ -136,9 +138,17 @@ class ForeignIr:
         )
 
 
+def _read(path: Path, mebibytes: int) -> bytes:
+    descriptor, status = files.open_for_reading(path)
+    with open(descriptor, "rb") as file:
+        if status.st_size > mebibytes << 20:
+            raise OSError(f"it has {status.st_size:,} bytes, and the limit is {mebibytes} MiB")
+        return file.read(status.st_size)
+
+
 def _read_text(path: Path) -> str:
     try:
-        data = path.read_bytes()
+        data = _read(path, _MAX_IR_MIB)
         if data.startswith(b"BC\xc0\xde"):
             raise UsageError(f"{path} is LLVM bitcode", hint=f"llvm-dis {path}")
         text = data.decode(json.detect_encoding(data))  # not "utf-8-sig": PowerShell saves UTF-16
@@ -151,7 +161,7 @@ def _triton_metadata(path: Path, symbol: str) -> dict[str, Any]:
     """A file that names no kernel, or another, is not about this one."""
     path = path.with_suffix(".json")
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(_read(path, _MAX_JSON_MIB))
     except FileNotFoundError:
         return {}
     except (OSError, RecursionError, ValueError) as error:

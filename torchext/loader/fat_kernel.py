@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from torchext import files
 from torchext.bundle import MAX_BYTES, Bundle, Signature, _shim
 from torchext.errors import BundleError, UsageError
 from torchext.loader import hip
+from torchext.store.outputs import check_same_kind, is_taken
 from torchext.targets.installed import is_rocm_torch
 
 _DTYPES = {
@@ -78,13 +80,21 @@ class FatKernel:
             raise BundleError(f"{path}: {error.message}", evidence=error.evidence, hint=error.hint) from None
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a .hipfb file, whole or not at all."""
-        data = self._fuse(self.bundle)
+        """Writes a .hipfb file, whole or not at all. It replaces only a fat kernel, with a warning."""
+        data, destination = self._fuse(self.bundle), Path(os.path.realpath(path))
         try:
-            with files.replacing(Path(os.path.realpath(path))) as file:
+            if destination.exists() and not destination.is_file():
+                raise OSError(0, "it is not a plain file")
+            check_same_kind(path, "a fat kernel", FatKernel.load)
+            old = FatKernel.load(path) if is_taken(path) else self
+            with files.replacing(destination) as file:
                 file.write(data)
         except OSError as error:
             raise UsageError(f"cannot write {path}", evidence=[error.strerror or str(error)]) from None
+        if old.bundle != self.bundle:
+            warnings.warn(
+                f"{path} held {old.name} for {', '.join(old.targets)}, and is replaced", stacklevel=2
+            )
 
     def __getitem__(self, grid: int | Sequence[int]) -> Callable[..., None]:
         """The function that launches `grid` programs.

@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from torchext.errors import UsageError
 
+_NO_LOGS = (b"PK\3\4", b"__CLANG_OFFLOAD_BUNDLE__")
 _LOG_SECONDS = 14 * 24 * 3600  # how long a log that nobody named is kept after its last line
 
 
@@ -37,6 +38,10 @@ class Log:
 def open_named_log(path: Path) -> BinaryIO:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_file() and os.access(path, os.R_OK):
+            with path.open("rb") as file:
+                if file.read(32).startswith(_NO_LOGS):
+                    raise OSError("it is a pack, a checkpoint or a kernel, which more text would damage")
         return path.absolute().open("ab", buffering=0)
     except OSError as error:
         raise UsageError(f"the log {path} cannot be written", evidence=[str(error)]) from None

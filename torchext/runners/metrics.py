@@ -17,6 +17,7 @@ from torchext import files
 from torchext.errors import UsageError
 from torchext.job import journal
 from torchext.job.misses import NEVER_SEEN
+from torchext.store.outputs import check_same_kind
 
 _SECONDS_BETWEEN_WRITES = 2.0
 _FAMILIES = {
@@ -24,6 +25,11 @@ _FAMILIES = {
     "miss": ("torchext_misses", "Look-ups that none answered.", ["kind", "reason"]),
     "seconds": ("torchext_compile_seconds", "Time spent compiling, summed over processes.", ["kind"]),
 }
+
+
+def _holds_our_counts(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(64).startswith(b"# HELP torchext_")
 
 
 class Metrics:
@@ -41,6 +47,7 @@ class Metrics:
         try:  # a rename would put it in the place of a link, such as /dev/stdout
             if os.fspath(path).endswith("/") or (named.exists() and not stat.S_ISREG(named.lstat().st_mode)):
                 raise OSError(0, "it is not a plain file")
+            check_same_kind(named, "a file of torchext's metrics", _holds_our_counts)
             self._write()
         except OSError as error:
             raise UsageError(

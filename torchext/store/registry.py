@@ -41,6 +41,10 @@ class _Client(oras.provider.Registry):  # type: ignore[misc]
         if all(self._account):
             self.auth.set_basic_auth(*self._account)
 
+    def ask_manifest(self, method: str) -> Any:
+        accepted = {"Accept": ", ".join(oras.defaults.default_manifest_accepted_media_types)}
+        return self.do_request(f"{self.prefix}://{self.artifact.manifest_url()}", method, accepted)
+
     def do_request(self, url: str, method: str = "GET", headers: Any = None, **options: Any) -> Any:
         """In place of oras's own, which keeps a token past its scope and retries a refusal for minutes."""
         response = self.session.request(method, url, headers=headers, **options)
@@ -63,8 +67,7 @@ class _Client(oras.provider.Registry):  # type: ignore[misc]
 def pull(reference: OciReference, file: str, known: str | None, callback: Any) -> tuple[bool, str]:
     """As `transfer.download`. The version is the manifest's digest."""
     client = _Client(reference)
-    accepted = {"Accept": ", ".join(oras.defaults.default_manifest_accepted_media_types)}
-    response = client.do_request(f"{client.prefix}://{client.artifact.manifest_url()}", headers=accepted)
+    response = client.ask_manifest("GET")
     digest = _expect(reference.digest, hashlib.sha256(response.content), "manifest")
     if digest == known:
         return False, digest
@@ -82,8 +85,8 @@ def pull(reference: OciReference, file: str, known: str | None, callback: Any) -
     return True, digest
 
 
-def push(reference: OciReference, file: Path) -> str:
-    """The manifest's digest. The tag moves only once the whole pack is there."""
+def push(reference: OciReference, file: Path) -> tuple[str, str | None]:
+    """As `transfer.upload`. The tag moves only once the whole pack is there."""
     client = _Client(reference)
     with tempfile.NamedTemporaryFile(buffering=0) as empty:
         empty.write(b"{}")
@@ -92,8 +95,11 @@ def push(reference: OciReference, file: Path) -> str:
         client.upload_blob(str(file), client.artifact, layer)
     layer["annotations"] = {_TITLE: file.name}
     manifest = {**oras.oci.NewManifest(), "config": config, "layers": [layer]}
+    earlier = client.ask_manifest("HEAD").headers.get("Docker-Content-Digest")
     sent = client.upload_manifest(manifest, client.artifact).request.body
-    return f"sha256:{hashlib.sha256(sent).hexdigest()}"
+    digest = f"sha256:{hashlib.sha256(sent).hexdigest()}"
+    is_moved = earlier not in (None, digest)
+    return digest, f"oci://{reference.registry}/{reference.repository}@{earlier}" if is_moved else None
 
 
 def _is_pack(layer: dict[str, Any]) -> bool:

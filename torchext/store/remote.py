@@ -13,6 +13,7 @@ import logging
 import os
 import shutil
 import time
+import warnings
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -24,6 +25,7 @@ from torchext.store.address import PackAddress
 from torchext.store.cache import Cache
 from torchext.store.directory import REMOTES, Directory, note_use
 from torchext.store.locks import Patience
+from torchext.store.outputs import check_same_kind, keep_replaced_pack
 from torchext.store.pack import Pack
 from torchext.store.transfer import download, transfer, upload
 from torchext.store.writing import output_path
@@ -185,18 +187,29 @@ def push(source: PackAddress, destination: PackAddress, progress: Progress) -> t
         return pull(source, destination, progress), None
     pack = _checked(Path(source.location), source)
     pack.check_pin(destination)
-    return pack, transfer("push to", destination, partial(upload, pack.path), _COMMAND_PATIENCE, progress)
+    digest, replaced = transfer(
+        "push to", destination, partial(upload, pack.path), _COMMAND_PATIENCE, progress
+    )
+    if replaced:
+        warnings.warn(f"this took the place of {replaced}", stacklevel=2)
+    return pack, digest
 
 
 def pull(source: PackAddress, destination: PackAddress, progress: Progress) -> Pack:
     """Make a local copy, checked whole."""
     with output_path(destination.location) as path:
-        _receive(source, path, None, _patience_of_a_command(), progress)
+        check_same_kind(path, "a usable pack", Pack)
+        _receive(source, path, None, _patience_of_a_command(), progress, is_users=True)
         return Pack(path)
 
 
 def _receive(
-    source: PackAddress, path: Path, known: str | None, patience: Patience, progress: Progress
+    source: PackAddress,
+    path: Path,
+    known: str | None,
+    patience: Patience,
+    progress: Progress,
+    is_users: bool = False,
 ) -> tuple[Pack | None, str | None]:
     """Replace `path` with a checked copy of `source`, unless that still has the `known` version."""
     version = None
@@ -209,7 +222,10 @@ def _receive(
                 raise _Unchanged
         else:
             shutil.copyfile(Pack(source.location).path, file.name)
-        return _checked(Path(file.name), source), version
+        pack = _checked(Path(file.name), source)
+        if is_users:
+            keep_replaced_pack(path, file.name)
+        return pack, version
     return None, version
 
 

@@ -12,6 +12,7 @@ import struct
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -68,19 +69,22 @@ def download(file: str, known: str | None, address: PackAddress, callback: Any) 
     return changed, version
 
 
-def upload(file: Path, address: PackAddress, callback: Any) -> str | None:
-    """Returns a registry's digest for it."""
+def upload(file: Path, address: PackAddress, callback: Any) -> tuple[str | None, str | None]:
+    """Returns a registry's digest for it, and what was there before, if the server tells."""
     if reference := address.oci:
         from torchext.store import registry
 
         return registry.push(reference, file)
     system, path = _open(address.location)
+    earlier = None
+    with suppress(Exception):  # a writer may have no right to read
+        earlier = f"the file that was at {address.name}" if system.info(path)["type"] == "file" else None
     # Without a length the body is sent in chunks, which object stores refuse.
     http = {"method": "put", "headers": {"Content-Length": str(os.path.getsize(file))}}
     system.put_file(
         str(file), path, callback=callback, **(http if path.startswith(("http:", "https:")) else {})
     )
-    return None
+    return None, earlier
 
 
 def _move(move: Move, address: PackAddress, failure: str) -> Any:

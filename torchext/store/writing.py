@@ -11,6 +11,7 @@ import itertools
 import os
 import shutil
 import tempfile
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +24,7 @@ from torchext.progress import Progress
 from torchext.store import entry, layout, locks
 from torchext.store.layout import Member, Record
 from torchext.store.manifest import MAX_MANIFEST_BYTES, Manifest, Origin, RequestedProfile, distinct
+from torchext.store.outputs import is_taken
 from torchext.store.pack import Pack
 from torchext.store.provenance import Contribution, joined
 from torchext.targets import Profile, Software, parse_archs
@@ -73,15 +75,21 @@ def merge_packs(
     progress: Progress | None = None,
     fuse: Fuse = Bundle.to_bytes,
 ) -> Manifest:
-    """Kernels are merged slice by slice. Where two packs hold the same thing, the later one wins."""
+    """Kernels are merged slice by slice. Where two packs hold the same thing, the later one wins.
+
+    A pack that is at `output` already is the first of them, as for a build.
+    """
     with _writing(output) as file:
         packs = [Pack(source) for source in sources]
+        packs[:0] = others = _other_pack(output, packs)
         for first, second in itertools.combinations(
             {pack.manifest.software: pack for pack in packs}.values(), 2
         ):
             first.manifest.origin.joined(second.manifest.origin, first.name, second.name)
         origin = functools.reduce(lambda a, b: a.joined(b, "", ""), (pack.manifest.origin for pack in packs))
-        return _write(file, _merged(_scans(packs, progress), fuse), origin)
+        manifest = _write(file, _merged(_scans(packs, progress), fuse), origin)
+    _say_added(others)
+    return manifest
 
 
 def thin_pack(
@@ -101,8 +109,29 @@ def thin_pack(
                 evidence=[f"it holds {', '.join(pack.manifest.targets) or 'no target'}"],
                 hint=f"torchext build {pack.name} --arch {','.join(sorted(absent))} -o {pack.name}",
             )
-        (scan,) = _scans([pack], progress)
-        return _write(file, _thinned(scan, kept, fuse), pack.manifest.origin.only(kept))
+        origin = pack.manifest.origin.only(kept)
+        for old in (others := _other_pack(output, [pack])):
+            if more := sorted(set(old.manifest.targets) - kept):
+                raise UsageError(
+                    f"{old.name} is another pack, which would lose {', '.join(more)}",
+                    hint="remove it, or choose another output",
+                )
+            origin = old.manifest.origin.joined(origin, old.name, pack.name)
+        *earlier, scan = _scans([*others, pack], progress)
+        manifest = _write(file, _merged([*earlier, _thinned(scan, kept, fuse)], fuse), origin)
+    _say_added(others)
+    return manifest
+
+
+def _other_pack(output: PathLike, inputs: Sequence[Pack]) -> list[Pack]:
+    """The pack at `output`, if there is one that is no input."""
+    old = _existing(output)
+    return [old] if old and not any(old.path.samefile(pack.path) for pack in inputs) else []
+
+
+def _say_added(others: Sequence[Pack]) -> None:
+    for old in others:
+        warnings.warn(f"{old.name} was there, and keeps what it held; to start anew, remove it", stacklevel=3)
 
 
 def bundle_of(member: Member, data: bytes) -> Bundle:
@@ -158,8 +187,7 @@ def _writing(path: PathLike) -> Iterator[BinaryIO]:
 
 
 def _existing(path: PathLike) -> Pack | None:
-    expanded = os.path.expanduser(path)
-    if not os.path.exists(expanded) or os.path.getsize(expanded) == 0:  # as mktemp leaves it
+    if not is_taken(os.path.expanduser(path)):
         return None
     try:
         return Pack(path)
