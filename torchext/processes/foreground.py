@@ -12,8 +12,10 @@ import threading
 import time
 import tty
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 from torchext.processes.logs import Log
+from torchext.processes.watcher import watching
 
 _FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _POLL_SECONDS = 0.05
@@ -23,10 +25,20 @@ _CHUNK = 1 << 20  # no less than a pipe holds, so one read empties it
 
 
 def run_in_foreground(
-    command: Sequence[str], environ: Mapping[str, str], log: Log | None, *, stdout: int, group: bool
+    command: Sequence[str],
+    environ: Mapping[str, str],
+    log: Log | None,
+    *,
+    stdout: int,
+    group: bool,
+    folders: Sequence[Path] | None = None,
 ) -> int:
-    """Returns the exit code as a shell reports it. With `group`, signals reach the descendants too."""
+    """Returns the exit code as a shell reports it. With `group`, signals reach the descendants too.
+
+    Given its temporary `folders`, they and all of the command's processes go if this process is killed.
+    """
     with _held_signals() as held, contextlib.ExitStack() as stack:
+        mark = None if folders is None else stack.enter_context(watching(folders))
         relays = [stack.enter_context(_Relay(shown, log)) for shown in (stdout, 2)] if log else []
         out, err = [relay.child_end for relay in relays] or (stdout, 2)
         child = subprocess.Popen(
@@ -35,6 +47,7 @@ def run_in_foreground(
             stdout=out,
             stderr=err,
             start_new_session=group,
+            preexec_fn=mark,
             close_fds=False,  # MPI and PMI launchers hand their ranks open descriptors
         )
         with held.blocked():  # after the child starts, since it would inherit the mask

@@ -64,12 +64,13 @@ def run(
         environ = {**plan.system.environ, **plan.environ, journal.VARIABLE: str(journal_directory(directory))}
         if metrics is not None:
             stack.enter_context(kept.following(journal_directory(directory)))
+        temporary = [] if plan.directory else [directory]
         if plan.tuning:
-            plan.tuning.begin()
+            temporary.append(stack.enter_context(contextlib.closing(plan.tuning.begin())).path)
         print(end="", flush=True)
         try:
             exit_code = run_in_foreground(
-                plan.command, environ, writer, stdout=stdout, group=plan.signal_group
+                plan.command, environ, writer, stdout=stdout, group=plan.signal_group, folders=temporary
             )
         except OSError as error:
             raise UnsupportedError(

@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import shutil
 import tempfile
 from collections import defaultdict
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from torchext import settings
 from torchext.errors import TorchextError, UsageError
+from torchext.processes import Scratch
 from torchext.store import Cache, Pack, check_output, provenance, write_pack
 
 
@@ -29,7 +29,7 @@ class Tuning:
                 "there is no pack's file to take the results",
                 hint="name it with --pack; fetch a remote one first, with: torchext pack pull",
             )
-        return cls(files[0], Path(tempfile.gettempdir(), f"torchext-tune-{secrets.token_hex(8)}"))
+        return cls(files[0], Path(tempfile.gettempdir(), f"torchext-tune-{secrets.randbelow(10**15)}"))
 
     @property
     def variables(self) -> dict[str, str]:
@@ -41,9 +41,13 @@ class Tuning:
         }
         return {name: str(self.directory / part) for name, part in caches.items()} | {settings.TUNE: "1"}
 
-    def begin(self) -> None:
+    def begin(self) -> Scratch:
         check_output(self.pack, Pack(self.pack).manifest.software)
-        self.directory.mkdir(mode=0o700)
+        scratch = Scratch(self.directory.name.removeprefix("torchext-"))
+        if scratch.path != self.directory:
+            scratch.close()
+            raise TorchextError(f"{self.directory} cannot be this run's own", hint="start again")
+        return scratch
 
     def finish(self) -> int:
         """How many results the pack has gained. They hold however the command ended."""
@@ -65,7 +69,7 @@ class Tuning:
                     self.pack, entries, software=software, profiles=(), extend=True, contributions=made
                 )
         except TorchextError as error:
-            hint = f"the results are kept; add them with: torchext build {cache.path} -o PACK"
+            kept = cache.path.rename(tempfile.mkdtemp(prefix="torchext-tuned-"))
+            hint = f"the results are kept; add them with: torchext build {kept} -o PACK"
             raise type(error)(error.message, evidence=error.evidence, hint=hint) from None
-        shutil.rmtree(self.directory, ignore_errors=True)
         return sum(kind.startswith("tuning/") for kind, _ in names)
