@@ -5,11 +5,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from support.launching import TORCHEXT, document, node, torchext, write_program
 from support.stores import FIXTURES
 from torchext import runners
-from torchext.errors import TorchextError, UnsupportedError
+from torchext.errors import TorchextError, UnsupportedError, UsageError
+from torchext.runners.primus.document import expand
 
 JOB = "name: demo\nframework: torchtitan\nmodel: llama3.1_8B\ndata: ./data\n"
 TURBO, NVTE = "PRIMUS_TURBO_ATTN_V3_ATOMIC_FP32", "NVTE_CK_IS_V3_ATOMIC_FP32"
@@ -113,14 +115,68 @@ def test_secrets_reach_the_job_and_no_command_line_or_file(job, launcher):
     system, pack = node("mi300x", MINE="hunter2"), "https://me:hunter2,@127.0.0.1/a.pack"
     plan = runners.plan("primus", job=job, launcher=launcher, packs=pack, system=system)
     assert "hunter2" not in f"{plan.command} {plan.files} {plan} {plan.to_json()}"
-    assert (plan.environ["AWS_SECRET_ACCESS_KEY"], plan.environ["TORCHEXT_PACKS"]) == ("hunter2", pack)
     assert passed(plan)["PLAIN"] == "text"
-    inherited = [
-        file.content.split() for file in plan.files if str(file.path) in values_of("--env-file", plan)
-    ]
-    assert inherited == (
-        [] if launcher == "direct" else [["AWS_SECRET_ACCESS_KEY", "MINE", "TORCHEXT_PACKS"]]
+    seen = at_the_start(plan)
+    assert (seen["AWS_SECRET_ACCESS_KEY"], seen["MINE"], seen["TORCHEXT_PACKS"]) == (
+        "hunter2",
+        "hunter2",
+        pack,
     )
+
+
+def at_the_start(plan):
+    """The variables that Primus's hooks get, inside the container if there is one."""
+    environ = {**plan.system.environ, **plan.environ}
+    for file in plan.files:
+        if isinstance(file.content, str):
+            file.path.parent.mkdir(parents=True, exist_ok=True)
+            file.path.write_text(file.content)
+    for listed in values_of("--env-file", plan):
+        lines = (line.partition("=") for line in Path(listed).read_text().splitlines())
+        environ = {name: value or environ[name] for name, _, value in lines}
+    shown = subprocess.check_output(["bash", "-c", "env"], env=environ, text=True, stdin=subprocess.DEVNULL)
+    return dict(line.split("=", 1) for line in shown.splitlines())
+
+
+@pytest.mark.parametrize("launcher", ["direct", "container"])
+def test_an_experiments_own_secrets_and_those_of_any_name_are_carried_unseen(tmp_path, launcher):
+    key = "9f86d081884c7d659a2feaa0c55ad015"
+    (tmp_path / "e.yaml").write_text(
+        f"{{workspace: '{tmp_path}/a $b', work_group: g, user_name: u, exp_name: e,"
+        "env: {HF_TOKEN: hunter2}, modules: {pre_trainer: {framework: megatron, config: c, model: m,"
+        f"overrides: {{hooks: ['https://h/{key}'], pin: 918273, x: '${{A_TOKEN:hunter2}}', lr: 0.1}}}}}}}}"
+    )
+    (job := tmp_path / "job.yaml").write_text(f"experiment: e.yaml\nenv: {{TRACKER: {key}}}\n")
+    system = node("mi300x", WANDB_API_KEY="hunter2", PRIMUS_X=key)
+    plan = runners.plan("primus", job=job, launcher=launcher, system=system)
+    shown = f"{plan.command} {plan.files} {plan} {plan.to_json()}"
+    assert [secret for secret in ("hunter2", key, "918273") if secret in shown] == []
+    seen = at_the_start(plan)
+    assert (seen["TRACKER"], seen["PRIMUS_X"], seen["WANDB_API_KEY"]) == (key, key, "hunter2")
+    tree = yaml.safe_load(expand(plan.files[0].content, seen))
+    given = {"hooks": [f"https://h/{key}"], "pin": 918273, "x": "hunter2", "lr": 0.1, "mock_data": False}
+    assert (tree["env"], tree["modules"]["pre_trainer"]["overrides"]) == ({"HF_TOKEN": "hunter2"}, given)
+    # Primus would put these on Docker's command line.
+    assert ("WANDB_API_KEY" in {**plan.system.environ, **plan.environ}) == (launcher == "direct")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "env: HF_TOKEN=hunter2",
+        "env: {HF_TOKEN=hunter2}",
+        "HF_TOKEN=hunter2: 1",
+        "env: {PASSWORD: *hunter2}",
+        "overrides: {password: !hunter2 x}",
+        "env: {URL: 'https://me:hunter2@${UNSET}/'}",
+        "overrides: {password: '007', token: hunter2}",
+    ],
+)
+def test_an_error_in_a_job_quotes_no_secret(job, line):
+    job.write_text(f"{JOB}{line}\n")
+    with pytest.raises(UsageError) as raised:
+        runners.plan("primus", job=job, system=node("mi300x"))
+    assert "hunter2" not in str(raised.value)
 
 
 def test_what_is_missing_is_listed(job):

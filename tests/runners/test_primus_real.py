@@ -37,7 +37,8 @@ print(json.dumps(loaded))
 STAND_INS = {
     # As in a container, none of the caller's variables gets through.
     "docker": """echo "docker $*"; while [ "$1" != /bin/bash ]; do
-        [ "$1" != --env-file ] || for name in $(cat "$2"); do kept+=("$name=${!name}"); done; shift
+        [ "$1" != --env-file ] || while read -r line; do
+            [[ $line == *=* ]] && kept+=("$line") || kept+=("$line=${!line}"); done < "$2"; shift
     done; exec env -i PATH="$PATH" HOME="$HOME" ROCM_HOME="$ROCM_HOME" "${kept[@]}" "$@"
     """,
     "srun": 'until [ -f "$1" ]; do shift; done; SLURM_NODELIST=localhost SLURM_JOB_ID=1 exec bash "$@"',
@@ -75,7 +76,7 @@ def test_primus_accepts_the_experiment_and_the_command(tmp_path, system, framewo
     (pack := tmp_path / "my model.pack").touch()
     (job := tmp_path / "job.yaml").write_text(
         f"name: demo\nframework: {framework}\nmodel: LLAMA3.1_8b\ndata: ./my data/text\nsteps: 50\nlr: 1e-5\n"
-        "workspace: my runs\nenv: {MINE: a b, AWS_SECRET_ACCESS_KEY: hunter2}\n"
+        "workspace: my runs\nenv: {MINE: a b, HF_TOKEN: hunter2}\n"
     )
     plan = runners.plan("primus", job=job, launcher=launcher, packs=pack, strict=True, system=system)
     outcome = runners.run(plan)
@@ -84,7 +85,10 @@ def test_primus_accepts_the_experiment_and_the_command(tmp_path, system, framewo
 
     seen = dict(line[5:].partition("=")[::2] for line in log.splitlines() if line.startswith("seen "))
     assert {**plan.environ, "MINE": "a b"}.items() <= seen.items()
-    assert [line for line in log.splitlines() if "hunter2" in line] == ["seen AWS_SECRET_ACCESS_KEY=hunter2"]
+    assert [line for line in log.splitlines() if "hunter2" in line] == [
+        f"seen {name}=hunter2" for name in seen if name in ("HF_TOKEN", "_TORCHEXT_HF_TOKEN_SECRET")
+    ]
+    assert seen["HF_TOKEN"] == "hunter2"
     paths = seen["PYTHONPATH"].split(":")
     assert (paths[0], paths[-1]) == (system.environ["PRIMUS_PATH"], str(plan.directory / "python"))
     assert f"train pretrain --config {config}\n" in log.partition("\ntorchrun ")[2]
@@ -114,7 +118,12 @@ def test_primus_own_experiments_load_with_only_our_changes(tmp_path, system, mon
     ]
     copies = [tmp_path / f"{index}.yaml" for index in range(len(examples))]
     for example, copy in zip(examples, copies, strict=True):
-        copy.write_text(runners.plan("primus", job=example, system=system).files[0].content)
+        plan = runners.plan("primus", job=example, system=system)
+        text = plan.files[0].content
+        for name, value in plan.environ.items():  # one loader reads all, and their variables' names clash
+            monkeypatch.setenv(f"{name}{copy.stem}", value)
+            text = text.replace(f"${{{name}}}", f"${{{name}{copy.stem}}}")
+        copy.write_text(text)
     assert len(examples) > 20
     pairs = zip(load(*examples, cwd=tmp_path), load(*copies, cwd=tmp_path), strict=True)
     for (their_root, theirs), (our_root, ours) in pairs:

@@ -3,6 +3,7 @@ import pty
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from support.stores import make_pack
 from torchext import runners
 from torchext.cli.main import main
 from torchext.errors import TorchextError, UnsupportedError, UsageError
+from torchext.store import Cache
 
 PYTHON = [sys.executable, "-S", "-c"]
 COUNT_SIGNALS = """
@@ -222,6 +224,22 @@ def test_secrets_are_passed_on_and_never_shown():
     assert "hunter2" not in f"{plan} {plan.to_json()}"
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--", "HF_TOKEN=hunter2", "python"],
+        ["HF_TOKEN=hunter2", "python"],
+        ["vllm", "serve", "--api-key", "hunter2"],
+        ["--dry-run", "neuron", "--", "env"],
+    ],
+)
+def test_mistakes_and_the_users_variables_show_no_secret(arguments, capfd, monkeypatch):
+    monkeypatch.setenv("NEURON_CC_FLAGS", "--license hunter2")
+    main(["run", *arguments])
+    shown = "".join(capfd.readouterr())
+    assert ("***" in shown, "hunter2" in shown) == (True, False)
+
+
 def test_a_plan_for_other_gpus_is_not_run_here():
     system = runners.System(named=node("mi300x").found, found=node("mi250").found)
     with pytest.raises(UnsupportedError, match=r"lacks 8 x mi300x \(gfx942\): it has 8 x mi250"):
@@ -235,6 +253,19 @@ def test_a_plans_file_is_never_overwritten(tmp_path):
     with pytest.raises(TorchextError, match="exists"):
         runners.run(plan)
     assert (tmp_path / "config").read_text() == "old"
+
+
+def test_results_of_tuning_outlast_a_pack_that_cannot_take_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    pack = make_pack(tmp_path / "p")
+    job = """import os, sys
+from torchext.store import Cache
+Cache(os.environ["TORCHEXT_CACHE_DIR"]).put("tuning/gfx942", "0" * 64, b"1")
+os.remove(sys.argv[1])"""
+    with pytest.raises(TorchextError, match="the results are kept") as raised:
+        runners.run(runners.plan("command", [sys.executable, "-c", job, pack], packs=pack, tune=True))
+    [kept] = tmp_path.glob("torchext-*")
+    assert (str(kept) in raised.value.hint, Cache(kept).get("tuning/gfx942", "0" * 64)) == (True, b"1")
 
 
 def test_python_callers_get_usage_errors():

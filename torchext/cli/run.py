@@ -6,6 +6,7 @@ from torchext import runners
 from torchext.cli.main import Parser
 from torchext.cli.result import Result, say
 from torchext.errors import UsageError
+from torchext.redaction import redact_command
 from torchext.runners.process import closing_lines
 from torchext.runners.registry import declared_options, load_runner
 
@@ -51,7 +52,7 @@ def run(args: argparse.Namespace) -> Result:
     _, unknown = parser.parse_known_args(words, args)
     if unknown:
         raise UsageError(
-            f"unrecognized arguments: {' '.join(unknown)}",
+            f"unrecognized arguments: {' '.join(redact_command(unknown))}",
             hint=f"the program's own arguments go after --; see {parser.prog} --help",
         )
     plan = runners.plan(

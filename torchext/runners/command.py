@@ -3,6 +3,7 @@
 import shutil
 
 from torchext.errors import UsageError
+from torchext.redaction import redact_command
 from torchext.runners.model import Plan, Request, Runner
 from torchext.runners.system import System
 
@@ -29,7 +30,7 @@ def plan_command(request: Request, system: System, *, exists: bool) -> Plan:
     plan = Plan(system, list(request.args))
     if not exists:
         plan.lack(
-            f"an executable {request.args[0]!r}",
+            f"an executable {' '.join(redact_command(request.args[0].split(' ')))!r}",
             "check the name and PATH; no shell is used, so give each argument as a word of its own",
         )
     return plan

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from torchext import settings
-from torchext.redaction import redact_command, redact_variable
+from torchext.redaction import redact_command, redact_value
 from torchext.runners.system import System, describe
 from torchext.runners.tuning import Tuning
 from torchext.store.address import PackAddress
@@ -40,7 +40,7 @@ class Variable:
     advised: str | None  # differs from `value` where the user's setting won
 
     def shown(self, value: str | None) -> str | None:
-        return value and redact_variable(self.name, value)
+        return value and redact_value(self.name, value)
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,9 @@ class Plan:
 def _variable_lines(item: Variable) -> list[str]:
     if item.value is None:
         return [f"{item.name} is left unset", f"  {item.reason}"]
-    yours = f"yours, in place of {item.advised or 'unset'}: " if item.value != item.advised else ""
+    yours = (
+        f"yours, in place of {item.shown(item.advised) or 'unset'}: " if item.value != item.advised else ""
+    )
     return [f"{item.name}={shlex.quote(item.shown(item.value) or '')}", f"  {yours}{item.reason}"]
 
 

@@ -27,7 +27,7 @@ def check_packs(plan: Plan, request: Request) -> None:
             if os.path.exists(address.location):
                 plan.notes.append(": ".join([error.message, *error.evidence]))
             else:
-                plan.lack(f"the pack {address.location}", "check the path, or make it with: torchext build")
+                plan.lack(f"the pack {address.name}", "check the path, or make it with: torchext build")
             continue
         # The driver tells only the target and the compute units, with which an identity starts.
         held = [each.identity.split()[:2] for each in origin.requests]

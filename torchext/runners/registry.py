@@ -9,6 +9,7 @@ from typing import Any
 
 from torchext import settings
 from torchext.errors import UnsupportedError, UsageError, did_you_mean
+from torchext.redaction import redact_value
 from torchext.runners.model import Plan, Request, Runner
 from torchext.runners.packs import check_packs
 from torchext.runners.system import System, describe, detect
@@ -32,6 +33,7 @@ def load_runner(name: str) -> Runner[Any]:
     if name not in known:
         known = {point.name: point for point in entry_points(group=_GROUP)} | known
     if name not in known:
+        name = redact_value("", name)
         plain = f"a plain command goes after --, as in: torchext run -- {name} ..."
         raise UsageError(
             f"unknown runner {name!r}",

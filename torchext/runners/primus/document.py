@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from torchext.errors import UsageError
+from torchext.redaction import WITHHELD, redact_value
 
 Tree = dict[str, Any]
 
@@ -27,13 +28,18 @@ def explaining(path: Path) -> Iterator[None]:
         mark = error.problem_mark or error.context_mark
         raise UsageError(
             f"{path}, line {mark.line + 1 if mark else 1}: this is not valid YAML",
-            evidence=[problem],
+            evidence=[_unquoted(problem)],
             hint="use spaces, not tabs" if "'\\t'" in problem else "write each setting as 'key: value'",
         ) from None
     except UsageError:
         raise
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise UsageError(f"{path} cannot be read", evidence=[str(error)]) from None
+        raise UsageError(f"{path} cannot be read", evidence=[_unquoted(str(error))]) from None
+
+
+def _unquoted(problem: str) -> str:
+    """To YAML, a password that starts with * or ! is an alias or a tag, which its messages quote."""
+    return re.sub(r"""(alias|anchor|tag|handle|base \d+:|float:) ['"].*['"]""", rf"\1 {WITHHELD}", problem)
 
 
 def read_node(path: Path) -> yaml.MappingNode:
@@ -118,8 +124,9 @@ def expand(text: str, environ: Mapping[str, str]) -> str:
     def value(reference: re.Match[str]) -> str:
         name, default = reference.groups()
         if name not in environ and default is None:
+            shown = text if text == reference[0] else redact_value("", text)
             raise UsageError(
-                f"{text!r} needs the variable {name}, which is not set",
+                f"{shown!r} needs the variable {name}, which is not set",
                 hint=f"set it, or give a default: ${{{name}:default}}",
             )
         return environ.get(name, default)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from torchext.errors import UsageError, did_you_mean, nearest
+from torchext.redaction import redact_value
 from torchext.runners.primus.document import Tree, expand, flatten, merge, nest, read_tree
 from torchext.runners.primus.job import FRAMEWORKS, Job
 from torchext.runners.primus.presets import preset_file, read_defaults, spell_model
@@ -99,7 +100,7 @@ class Experiment:
     def is_on(self, key: str) -> bool:
         value = self.get(key)
         if str(value).lower() not in ("true", "1", "false", "0", "none"):
-            raise UsageError(f"{key} is {value!r}", hint="write true or false")
+            raise UsageError(f"{key} is {redact_value(key, str(value))!r}", hint="write true or false")
         return str(value).lower() in ("true", "1")
 
     def set(self, dotted: Tree) -> None:

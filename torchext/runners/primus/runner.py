@@ -14,9 +14,8 @@ import yaml
 from torchext import settings
 from torchext.errors import UnsupportedError, UsageError
 from torchext.job import journal
-from torchext.redaction import redact_variable
 from torchext.runners.model import Plan, Request, Runner
-from torchext.runners.primus import launch
+from torchext.runners.primus import launch, private
 from torchext.runners.primus.document import REFERENCE
 from torchext.runners.primus.experiment import Experiment, make_experiment
 from torchext.runners.primus.job import LAUNCHERS, Job, read_job
@@ -104,7 +103,10 @@ class Primus(Runner[PrimusFacts]):
         _check_machine(plan, found)
         _launch(plan, request, found, is_counted=not virtual)
         plan.command[:0] = virtual
-        return replace(plan, system=system)  # the job's own variables are not for this side of a container
+        # The job's own variables are not for this side of a container, nor those that Primus would show.
+        shown = _spelt_out(system, job)
+        outside = {name: value for name, value in system.environ.items() if name not in shown}
+        return replace(plan, system=replace(system, environ=outside))
 
 
 def _virtual_command(request: Request, system: System) -> list[str]:
@@ -198,29 +200,45 @@ def _check_machine(plan: Plan, found: PrimusFacts) -> None:
         plan.warnings.append(f"DOCKER_IMAGE={image} wins over the job's image, {job.image}")
 
 
+def _spelt_out(system: System, job: Job) -> dict[str, str]:
+    """The secrets of the user's shell that Primus would put on Docker's command line."""
+    names = filter(private.SPELT_OUT.fullmatch, system.environ if launch.is_contained(job) else ())
+    return private.not_plain({name: system.environ[name] for name in names})
+
+
 def _launch(plan: Plan, request: Request, found: PrimusFacts, is_counted: bool) -> None:
     job, experiment, directory = found.job, found.experiment, found.directory
     config, script, python = directory / "experiment.yaml", directory / "env.sh", directory / "python"
-    text = yaml.safe_dump(experiment.tree, sort_keys=False, width=1000)
-    plan.write(config, text, "the experiment")
-    # `--env PYTHONPATH=...` would replace the path that Primus sets up for itself.
-    line = f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{shlex.quote(str(python))}\n'
-    plan.write(script, line, "adds the directory below to the end of PYTHONPATH")
-    plan.write(python, found.payload, "torchext and its dependencies, for a Python that lacks them")
     counts = {journal.VARIABLE: str(journal_directory(directory))} if is_counted else {}
     variables = {**job.env, **plan.environ, **counts}
-    # Every user of a node can read a command line, and Primus spells out there even what --env only names.
-    secrets = {name for name, value in variables.items() if redact_variable(name, value) != value}
-    referenced = {match[1] for match in REFERENCE.finditer(text)} & plan.system.environ.keys()
-    for name in sorted(secrets - plan.environ.keys()):
-        plan.set(name, variables[name], "the job's, kept off the command line")
+    secrets = _spelt_out(plan.system, job) | private.not_plain(variables)
+    carried: dict[str, str] = {}
+    tree = private.with_references(experiment.tree, plan.system.environ, carried)
+    plan.write(config, text := yaml.safe_dump(tree, sort_keys=False, width=1000), "the experiment")
+    # `--env PYTHONPATH=...` would replace the path that Primus sets up for itself.
+    line = f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{shlex.quote(str(python))}\n'
+    plan.write(script, private.exports(secrets) + line, "adds the directory below to the end of PYTHONPATH")
+    plan.write(python, found.payload, "torchext and its dependencies, for a Python that lacks them")
+    carried |= {private.carrier(name): value for name, value in secrets.items()}
+    for name, value in carried.items():
+        plan.set(name, value, "may be a secret, so it is on no command line and in no file")
     options = []
     if launch.is_contained(job):
         options += [word for mount in _mounts(plan, request, found) for word in ("--volume", mount)]
-        if names := sorted(secrets | (referenced - variables.keys())):
-            listed = directory / "env.list"
-            plan.write(listed, "\n".join([*names, ""]), "what the container inherits")
+        referenced = {match[1] for match in REFERENCE.finditer(text)} & plan.system.environ.keys()
+        lines = sorted({*carried, *(referenced - variables.keys() - secrets.keys())})
+        if secrets:  # Primus's hooks, which download with HF_TOKEN, run before it reads env.sh
+            early = directory / "early.sh"
+            plan.write(early, f"{private.exports(secrets)}unset BASH_ENV\n", "the container's first step")
+            lines.append("BASH_ENV=" + re.sub(r"([$`])", r"\\\1", str(early)))
+        if lines:
+            plan.write(
+                listed := directory / "env.list", "\n".join([*lines, ""]), "what the container inherits"
+            )
             options += ["--env-file", str(listed)]
+    else:
+        for name in sorted(secrets.keys() - plan.environ.keys() - counts.keys()):
+            plan.set(name, secrets[name], "the job's, kept off the command line")
     env = [*(f"{name}={value}" for name, value in variables.items() if name not in secrets), str(script)]
     train = ["train", experiment.stage, "--config", str(config)]
     plan.command = launch.command(found.cli or "primus-cli", job, env, options, train)
