@@ -50,7 +50,7 @@ ORDINARY = [
     "x llama4_17Bx128E-fp8.yaml Qwen2ForCausalLM GPT2LMHeadModel",
     "x model.lr=3e-4 +trainer.devices=[0,1] ~callbacks ++seed=123456 +optim@model.optim=adamw out=${run.dir}",
     "x --eos_token '<|im_end|>' --pad_token '[PAD]' --bos_token '' --text_key text --tokenizer_name gpt2",
-    "x --pad_token_id 50256 --num_key_value_heads 8 --use_auth_token --token True --hf-token-file ~/.hf_token",
+    "x --pad_token_id 2 --num_key_value_heads 8 --use_auth_token --token True --hf-token-file ~/.hf_token",
     "x --data s3://bucket/c4/en/*.json.gz --split 'train[:10%]' --train-tokens 300000000000 --lr -1.5e-4",
     "x --out '/d/my runs/2026-01-31_12-00-00/résumé' --betas '(0.9, 0.95)' --blend '0.3 /d/a 0.7 /d/b'",
     "env CUDA_VISIBLE_DEVICES=0,1 PYTORCH_HIP_ALLOC_CONF=expandable_segments:True PATH=/opt/bin:/bin a.py:f",
