@@ -9,6 +9,7 @@ import json
 import os
 import re
 import shlex
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import pairwise
 from urllib.parse import unquote
@@ -115,6 +116,20 @@ def redact_value(name: str, value: str) -> str:
     place = redact_url(value)
     is_enough = _is_plain(name, place.replace(f"{WITHHELD}@", "").replace(f"?{WITHHELD}", ""))
     return kept + (place if is_enough else WITHHELD)
+
+
+def secrets_in(words: list[str], variables: Mapping[str, str]) -> list[str]:
+    """The keys and passwords that a program was given, to keep them out of what it prints. Longest first."""
+    pairs = [*zip(words, redact_command(words), strict=True)]
+    pairs += [(value, redact_value(name, value)) for name, value in variables.items() if _is_secret(name)]
+    withheld = (text[len(shown.partition(WITHHELD)[0]) :] for text, shown in pairs if shown != text)
+    found = {
+        run
+        for text in withheld
+        for run in re.findall(r"[\w+/.-]{8,}", text)
+        if run == text or redact_value("", run) != run
+    }
+    return sorted(found, key=len, reverse=True)
 
 
 def _spaced(name: str) -> str:

@@ -94,8 +94,9 @@ def test_a_gpu_gets_its_own_sources_and_a_new_one_gets_all(recording, capsys):
     [
         (command("touch --api-key '***'"), "keeps no secret"),
         (Contribution(MODEL, "a.py:make", ("--option=post_grad_custom_pre_pass=<function>",)), "no object"),
-        (command("touch b", "--allow-writes"), "may not choose"),
-        (command("touch b", "--log", "notes.txt"), "may not choose"),
+        (command("touch b", "--allow-writes"), "unrecognized"),
+        (command("touch b", "--allow-host", "all"), "unrecognized"),
+        (command("touch b", "--log", "notes.txt"), "unrecognized"),
         (command("touch b", "-o", "other.pack"), "unrecognized"),
         (command("touch b", "--help"), "unrecognized"),
         (command("touch 'b"), "cannot read the command"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -30,18 +31,17 @@ def build(tmp_path):
 @pytest.mark.parametrize(("command", "number"), [("build", signal.SIGTERM), ("verify", signal.SIGHUP)])
 def test_a_signal_gives_a_document_and_leaves_nothing(tmp_path, command, number):
     (tmp_path / "tmp").mkdir()
-    (tmp_path / "slow.py").write_text(
-        "import os, time\ndef make(): os.mkdir(f'{__file__}.{os.getpid()}'); time.sleep(600)"
-    )
+    (tmp_path / "slow.py").write_text("import os, time\ndef make(): print(os.getpid()); time.sleep(600)")
     pack = [tools.TESTS / "store/fixtures/v1.pack"] if command == "verify" else []
     arguments = [*TORCHEXT, command, *pack, f"{tmp_path}/slow.py:make", "--arch", "mi250", "--json"]
+    arguments += ["--log", log := tmp_path / "log"]
     env = {**os.environ, "TMPDIR": tmp_path / "tmp"}
     with subprocess.Popen(arguments, env=env, stdout=subprocess.PIPE) as process:
-        [mark] = until(lambda: list(tmp_path.glob("slow.py.*")))
+        [pid] = until(lambda: log.exists() and re.findall(r"\] (\d+)\n", log.read_text()))
         process.send_signal(number)
         assert json.loads(process.stdout.read())["error"]["message"] == "interrupted"
     assert (process.returncode, os.listdir(tmp_path / "tmp")) == (128 + number, [])
-    assert until(lambda: is_gone(mark.suffix[1:]))
+    assert until(lambda: is_gone(pid))
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from support.remotes import in_thread
 from support.sandbox import python
 from torchext.sandbox.hub import Skipped
 
@@ -64,15 +65,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 @contextmanager
 def serving(context=None):
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.heard, server.url = [], f"http://127.0.0.1:{server.server_port}"
-        if context:
-            server.socket = context.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.heard, server.url = [], f"http://127.0.0.1:{server.server_port}"
+    if context:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+    with in_thread(server):
+        yield server
 
 
 @pytest.fixture

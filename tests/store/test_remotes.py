@@ -5,12 +5,17 @@ import http.server
 import os
 import socket
 import threading
-import urllib.request
-from functools import partial
 
 import pytest
 
-from support.remotes import QUOTED, SECRET, free_address, in_thread, program, served, slow_link, started
+from support.remotes import (
+    QUOTED,
+    SECRET,
+    in_thread,
+    minio,
+    served,
+    slow_link,
+)
 from support.remotes import only_loopback as only_loopback
 from support.stores import cli, contents, flip, in_processes, key, make_pack
 from torchext import settings
@@ -227,17 +232,7 @@ def test_credentials_are_hidden_however_they_are_spelt(url, shown):
 
 @pytest.fixture
 def s3(tmp_path, monkeypatch):
-    """MinIO on loopback, with an empty bucket named fleet."""
-    minio, address = program("minio"), free_address()
-    (tmp_path / "data/fleet").mkdir(parents=True)
-    quiet = dict.fromkeys(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"], "off")
-    account = {"MINIO_ROOT_USER": "deployer", "MINIO_ROOT_PASSWORD": SECRET, "MINIO_CI_CD": "on"}
-    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{address}")
-    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "deployer")
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
-    command = [minio, "server", "--quiet", "--address", address, tmp_path / "data"]
-    is_ready = partial(urllib.request.urlopen, f"http://{address}/minio/health/cluster", timeout=5)
-    with started(command, is_ready, env={"HOME": str(tmp_path), **quiet, **account}):
+    with minio(tmp_path, monkeypatch, SECRET) as address:
         yield address
 
 

@@ -11,7 +11,9 @@ import socketserver
 import subprocess
 import threading
 import time
+from functools import partial
 from urllib.parse import parse_qs, urlparse
+from urllib.request import urlopen
 
 import pytest
 
@@ -83,6 +85,22 @@ def in_thread(server):
             yield "{}:{}".format(*server.server_address)
         finally:
             server.shutdown()
+
+
+@contextlib.contextmanager
+def minio(directory, monkeypatch, secret):
+    """With an empty bucket named fleet."""
+    address = free_address()
+    (directory / "data/fleet").mkdir(parents=True)
+    quiet = dict.fromkeys(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"], "off")
+    account = {"MINIO_ROOT_USER": "deployer", "MINIO_ROOT_PASSWORD": secret, "MINIO_CI_CD": "on"}
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{address}")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "deployer")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secret)
+    command = [program("minio"), "server", "--quiet", "--address", address, directory / "data"]
+    is_ready = partial(urlopen, f"http://{address}/minio/health/cluster", timeout=5)
+    with started(command, is_ready, env={"HOME": str(directory), **quiet, **account}):
+        yield address
 
 
 @contextlib.contextmanager

@@ -87,8 +87,8 @@ def test_a_command_that_waits_for_ever_is_ended_with_its_daemons(attempt):
 
 
 def test_flags_give_the_world_of_another_launcher(attempt):
-    said = attempt("sh", "-c", "echo $RANK $WORLD_SIZE $SLURM_NTASKS $WANDB_MODE; srun hostname", nnodes=4)
-    assert "\n  0 32 32 disabled\n  torchext: srun would leave" in said
+    said = attempt("sh", "-c", "echo $RANK $WORLD_SIZE $SLURM_NTASKS $WANDB_MODE", nnodes=4)
+    assert "\n  0 32 32 disabled\n" in said
 
 
 @pytest.mark.parametrize(

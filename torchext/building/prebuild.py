@@ -70,7 +70,7 @@ def build(
         check_output(output, local_software())
     with BuildSession(_open_store(first, output), **how) as session:
         for source, own in parts:
-            session.source = contribution_of(source)
+            session.source = contribution_of(source, record_command)
             _submit_kernels(session, source, own, output, access)  # they are compiled as they come
         for run in session.runs:
             if not run.fits:

@@ -82,7 +82,7 @@ def run(args: argparse.Namespace) -> Result:
     else:
         pack = open_like(args)
         profiles = fleet(args.arch) if args.arch else profiles_of(pack)
-        parts, left_out = read_like(pack, profiles, args)
+        parts, left_out = read_like(pack, profiles)
     as_bundle = bool(args.output) and args.output.lower().endswith(".hipfb")
     if as_bundle and not isinstance(parts[0][0], ForeignIr):
         raise UsageError("a .hipfb file holds one kernel", hint="write a pack, such as model.pack")

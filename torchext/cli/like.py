@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from torchext.cli.main import Parser
@@ -43,7 +42,7 @@ def profiles_of(pack: Pack) -> tuple[Profile, ...]:
 def open_like(args: argparse.Namespace) -> Pack:
     defaults = {**vars(_parser().parse_args([])), "lds": None, "wave_size": None}
     shaping = {name for name, default in defaults.items() if getattr(args, name, default) != default}
-    if args.source is not None or args.words is not None or shaping - {"allow_writes", "log"}:
+    if args.source is not None or args.words is not None or shaping:
         raise UsageError(
             "--like takes the sources and their flags from its pack",
             hint="to change one, type it; `torchext inspect PACK` shows them",
@@ -51,7 +50,7 @@ def open_like(args: argparse.Namespace) -> Pack:
     return open_pack(args.like)
 
 
-def read_like(pack: Pack, profiles: Sequence[Profile], args: argparse.Namespace) -> Like:
+def read_like(pack: Pack, profiles: Sequence[Profile]) -> Like:
     """Shows all that will run. Whatever can be refused is refused before any of it does."""
     made = pack.manifest.origin.contributions
     left_out = sorted({f"{_LEFT_OUT[each.kind]} in {pack.name}" for each in made if each.kind in _LEFT_OUT})
@@ -69,13 +68,14 @@ def read_like(pack: Pack, profiles: Sequence[Profile], args: argparse.Namespace)
     say(f"The sources of {pack.name} will run in {os.getcwd()}:")
     for each, own in wanted.values():
         say(f"  for {', '.join(profile.name for profile in own)}: {each.label}".replace("\n", "\\n"))
-    parts = [(_source(each, args), own) for each, own in wanted.values()]
+    parts = [(_source(each), own) for each, own in wanted.values()]
     if any(each.typed for each, _ in wanted.values()):
         say(f"  {HOLDS_WORDS}")
     return Like(list(parts), left_out)
 
 
 def _parser() -> Parser:
+    """It lacks the sandbox's flags, so a pack cannot choose those."""
     add_source_options(parser := Parser(prog="torchext build", add_help=False))
     return parser
 
@@ -101,7 +101,7 @@ def _check_whole(recorded: Contribution) -> None:
         )
 
 
-def _source(recorded: Contribution, args: argparse.Namespace) -> ModelSource | Command:
+def _source(recorded: Contribution) -> ModelSource | Command:
     whole = recorded.as_typed()
     try:
         words = shlex.split(whole.source) if recorded.kind == provenance.COMMAND else None
@@ -109,9 +109,5 @@ def _source(recorded: Contribution, args: argparse.Namespace) -> ModelSource | C
         raise UsageError(f"cannot read the command {recorded.source!r}: {error}") from None
     _check_whole(recorded)
     typed = _parser().parse_args(whole.flags, argparse.Namespace(words=words, source=None))
-    if typed.allow_writes or typed.log:  # no build records these
-        raise UsageError(f"a pack may not choose --allow-writes or --log: {recorded.label!r}")
     command = command_of(typed)  # for a model, it refuses a command's flags
-    if command is None:
-        return parse_source(whole.source, source_options(typed))
-    return replace(command, allow_writes=args.allow_writes, log=args.log)
+    return command or parse_source(whole.source, source_options(typed))

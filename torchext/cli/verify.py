@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> Result:
     parts, left_out = Like([], [])
     if like:  # a GPU that the pack has lost since must fail it
         profiles = profiles or tuple(dict.fromkeys([*profiles_of(pack), *profiles_of(like)]))
-        parts, left_out = read_like(like, profiles, args)
+        parts, left_out = read_like(like, profiles)
     with show_progress() as progress:
         verdict = verify_pack(pack, profiles, progress)
         if not (source or like):

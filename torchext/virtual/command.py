@@ -94,7 +94,7 @@ class Command:
             raise UsageError(f"{program} would leave this machine's virtual GPU", hint=ADVICE)
         if not shutil.which(program):
             raise UnsupportedError(
-                f"this machine lacks an executable {program!r}",
+                f"this machine lacks an executable {' '.join(redact_command(program.split(' ')))!r}",
                 hint="check the name and PATH; no shell is used, so give each argument as a word of its own",
             )
 

@@ -1,11 +1,12 @@
 """What a run prints: all of it for the log, and its errors and its end for a message."""
 
 import collections
+import os
 import re
 
 from torchext.processes.child import last_words
 from torchext.processes.logs import Log
-from torchext.redaction import redact
+from torchext.redaction import WITHHELD, redact
 
 LONGEST_LINE = 1 << 16
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
@@ -15,18 +16,21 @@ _LINES_KEPT, _LINES_SHOWN = 400, 20
 
 
 class Output:
-    def __init__(self, name: str, log: Log | None) -> None:
+    def __init__(self, name: str, log: Log | None, secrets: list[str]) -> None:
+        self._secrets = [*map(os.fsencode, secrets)]
         self._name, self._log, self._partial = name, log, b""
         self._tail = collections.deque[str](maxlen=_LINES_KEPT)
         self._first_error: list[str] = []
         self.errors: list[str] = []  # of its last traceback, with those that led to it
 
     def add(self, data: bytes) -> None:
-        """None ends it."""
+        """No data means the end."""
         *lines, self._partial = (self._partial + data).replace(b"\r", b"\n").split(b"\n")
         if not data or len(self._partial) > LONGEST_LINE:
             lines, self._partial = [*lines, self._partial], b""
         lines = [line for line in lines if line.strip()]
+        for secret in self._secrets:
+            lines = [line.replace(secret, WITHHELD.encode()) for line in lines]
         if self._log:
             self._log.write(b"".join(b"[%s] %s\n" % (self._name.encode(), line) for line in lines))
         for line in (_COLOUR.sub("", line.decode(errors="replace")) for line in lines):

@@ -22,6 +22,7 @@ from torchext.errors import BuildError, Explained
 from torchext.job import journal
 from torchext.processes.logs import Log
 from torchext.processes.supervision import Silence
+from torchext.redaction import secrets_in
 from torchext.sandbox import hub, keeper, layers, network
 from torchext.sandbox.access import Refusal
 from torchext.sandbox.sandbox import Sandbox
@@ -73,7 +74,11 @@ class Run:
         return f"{self.profile.name}, rank {self.rank}" if self.rank else self.profile.name
 
     def start(self, setting: Setting, steps: int | None) -> None:
-        self._resources, self.output = ExitStack(), Output(self.name, setting.log)
+        typed = [] if isinstance(self.command, Call) else [*self.command.words]
+        self._resources, self.output = (
+            ExitStack(),
+            Output(self.name, setting.log, secrets_in(typed, os.environ)),
+        )
         self._connections: list[Connection] = []
         self._directory = directory = setting.sandbox.root / secrets.token_hex(3)
         self.layer = layers.layer_of(directory)
