@@ -10,7 +10,7 @@ from support import tools
 from support.stores import BUILDS, FIXTURES, cli
 from torchext.building.sources import contribution_of
 from torchext.cli.like import read_like
-from torchext.cli.main import main, parse
+from torchext.cli.main import main
 from torchext.store import Pack, write_pack
 from torchext.store.provenance import COMMAND, MODEL, RECORDING, Contribution
 from torchext.targets import PROFILES, parse_archs
@@ -47,8 +47,8 @@ def command(text, *flags):
     return Contribution(COMMAND, text, flags)
 
 
-def read(pack, archs, *flags):
-    return read_like(pack, parse_archs(archs), parse("build", ["build", "--like", "old.pack", *flags]))
+def read(pack, archs):
+    return read_like(pack, parse_archs(archs))
 
 
 def test_each_source_comes_back_as_it_was_given(recording):
@@ -80,13 +80,13 @@ def test_withheld_words_are_named_and_recorded_ones_run_without_being_shown(reco
 def test_a_gpu_gets_its_own_sources_and_a_new_one_gets_all(recording, capsys):
     fp8, bf16, more = command("env fp8"), command("env bf16"), command("env more", "--steps", "2")
     pack = recording(mi250=[bf16], mi300x=[fp8, more], mi300a=[fp8, Contribution(RECORDING)])
-    parts, left_out = read(pack, "mi250,mi300x,mi300a,mi355x", "--log", "mine")
+    parts, left_out = read(pack, "mi250,mi300x,mi300a,mi355x")
     assert capsys.readouterr().err.splitlines()[1:] == [
         "  for mi250, mi355x: -- env bf16",
         "  for mi300x, mi300a, mi355x: -- env fp8",
         "  for mi300x, mi300a, mi355x: --steps 2 -- env more",
     ]
-    assert ([source.log for source, _ in parts], len(left_out)) == (["mine"] * 3, 1)
+    assert (len(parts), len(left_out)) == (3, 1)
 
 
 @pytest.mark.parametrize(

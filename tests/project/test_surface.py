@@ -40,11 +40,11 @@ FIELDS = {
 MODEL = (
     "--dtype --dynamic --mode --option --inference-mode --train --autocast --optimizer --batch-size "
     "--seq-len --decode --model-class --trust-remote-code "
-    "--steps --idle --nnodes --nproc-per-node --gpus --ranks --allow-writes --any-size --log --allow-host"
+    "--steps --idle --nnodes --nproc-per-node --gpus --ranks --any-size --allow-host --allow-writes --log"
 )
 FLAGS = {
-    "build": f"--arch -o --output --codegen -j --jobs --ray --shard --like {MODEL} --lds --wave-size "
-    "--record-command",
+    "build": f"--arch -o --output --codegen -j --jobs --ray --shard --record-command --like {MODEL} "
+    "--lds --wave-size",
     "verify": f"--arch --like {MODEL}",
     "inspect": "--arch --kernel --asm --extract",
     "doctor": "--run --write-profile",

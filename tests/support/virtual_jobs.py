@@ -18,12 +18,15 @@ from pathlib import Path
 from torchext import settings
 from torchext.errors import Explained, UsageError
 from torchext.processes import send
+from torchext.processes.child import python_running
 from torchext.progress import Progress
 from torchext.sandbox.access import Access
 from torchext.targets import PROFILES
-from torchext.virtual import Worker
+from torchext.virtual import Worker, runner, startup
 from torchext.virtual.command import Call
 from torchext.virtual.launcher import run_command
+
+_check = startup.check
 
 
 @dataclasses.dataclass
@@ -33,11 +36,11 @@ class Raised:
 
 
 def run_on_gpus(
-    profiles, function, label="a test", env=None, on_message=lambda *_: None, seconds=600, **options
+    profiles, function, label="a test", env=None, on_message=lambda *_: None, seconds=600, words=(), **options
 ):
     """Its result on each, with no hook of a build's. It may write to the tests' temporary directories."""
     clusters, _ = run_command(
-        dataclasses.replace(Call.of(function, label), idle=seconds),
+        dataclasses.replace(Call.of(function, label), idle=seconds, **({"words": words} if words else {})),
         profiles,
         dict,
         access=Access(),
@@ -57,10 +60,18 @@ def _temporary_root():
 
 def run_cases(cases, gpu="mi300x", preload=(), env=None):
     """Each of `cases` (name -> ("module:function", arguments)) in a process of its own, after one import."""
-    return run_on_gpus([PROFILES[gpu]], functools.partial(_in_forks, cases, preload), env=env)[0]
+    words = tuple(python_running(__name__, "main_for_forks"))
+    return run_on_gpus([PROFILES[gpu]], functools.partial(_in_forks, cases, preload), env=env, words=words)[0]
+
+
+def main_for_forks():
+    """The virtual GPU's check runs a backward, after which no fork could."""
+    startup.check = id
+    runner.main()
 
 
 def _in_forks(cases, preload):
+    startup.check = _check
     for module in preload:
         importlib.import_module(module)
     results = {}
@@ -71,6 +82,7 @@ def _in_forks(cases, preload):
                 os.environ.update(
                     {each: tempfile.mkdtemp() for each in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
                 )
+                _check(Worker.current)
                 theirs.send(case(function, arguments))
             finally:
                 os._exit(0)

@@ -97,7 +97,7 @@ def test_devices_and_streams_can_be_switched(seen):
 
 
 def test_a_patch_that_did_not_take_effect_fails_the_self_check(seen):
-    assert seen["undone_patch"].kind == "UnsupportedError"
+    assert seen["undone_patch"].kind == "MissingHookPoint"
     assert "self-check failed: Inductor's device is ('hip', 'gfx900', 1, 64)" in seen["undone_patch"].text
 
 

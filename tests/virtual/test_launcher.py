@@ -64,7 +64,7 @@ def test_a_jobs_own_error_keeps_its_kind_and_wording():
 
 
 def test_a_failed_start_names_the_model_and_the_profile(tmp_path, monkeypatch):
-    (tmp_path / "torch.py").write_text("import a_module_that_is_not_there")
+    (tmp_path / "sympy.py").write_text("import a_module_that_is_not_there")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(UnsupportedError, match=r"virtual mi300x for model\.py:make") as raised:
         misbehave("crash", BOTH[1:])
