@@ -48,6 +48,7 @@ class Fingerprint:
         self._seen: dict[int, tuple[Any, str]] = {}
         self._twins = Counter[str]()
         self._symbols: set[str] = set()
+        self.strings: set[Any] = set()  # among the values
         self._budget = _MAX_VALUES
         self._read: set[str] = set()  # attributes that the code reads, we do not know of what
         self._left_out: set[str] = set()  # attributes of functions and classes that are in no description
@@ -65,6 +66,8 @@ class Fingerprint:
 
     def _describe(self, value: Any) -> str:
         kind = type(value)
+        if kind in (str, bytes):
+            self.strings.add(value)
         if kind in _SCALARS:
             return _scalar(value)
         if name := library_name(value):

@@ -7,7 +7,7 @@ from torchext.compiler.exclusive import quietly
 from torchext.compiler.options import resolve_options
 from torchext.compiler.recipe import Recipe
 from torchext.compiler.request import KernelRequest
-from torchext.compiler.trace import diagnostics_as_errors, trace_front_end
+from torchext.compiler.trace import diagnostics_as_errors, trace_front_end, with_numbered_callees
 from torchext.targets import TARGETS
 
 
@@ -32,15 +32,18 @@ def recipe_of(request: KernelRequest) -> Recipe:
     if opaque:  # its key stands for one output
         traces = {target: trace for target, trace in traces.items() if trace.output == request.trace.output}
         rejections = {}
+    sources = {target: trace.text for target, trace in traces.items() if not trace.error}
+    rejections |= {target: trace.rejection for target, trace in traces.items() if trace.error}
+    if request.withheld:
+        sources = {target: with_numbered_callees(text) for target, text in sources.items()}
+        messages = (why["message"] for why in rejections.values())
+        request.refuse_outside_strings("\n".join({*sources.values(), *messages}))
     return Recipe(
         request.identity,
         request.src.language.name.lower(),
         request.signature,
-        sources={target: trace.text for target, trace in traces.items() if not trace.error},
-        rejections={
-            **rejections,
-            **{target: trace.rejection for target, trace in traces.items() if trace.error},
-        },
+        sources,
+        rejections,
         libraries={
             name: base64.b64encode(Path(path).read_bytes()).decode() for name, path in libraries.items()
         },

@@ -1,5 +1,7 @@
 """One call of `triton.compile` for an AMD target, and the identity of the kernel that it asks for."""
 
+import sys
+import traceback
 from collections import namedtuple
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -13,6 +15,7 @@ from torchext.compiler.fingerprint import Fingerprint, Opaque
 from torchext.compiler.options import backend_of, parse_options, user_libraries
 from torchext.compiler.recipe import Identity
 from torchext.compiler.variables import read_variables
+from torchext.compiler.withholding import SHORT, Words
 from torchext.errors import BuildError
 from torchext.targets.installed import triton_identity
 
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
     from torchext.compiler.trace import Trace
 
 _Specialisation = namedtuple("_Specialisation", ["constants", "signature"])
+GENERATED = "torch._inductor.runtime.compile_tasks."  # the modules of Inductor's kernels
 ASSUMPTIONS = {("tt.divisibility", 16): ":16", ("tt.pointer_range", 32): ":2g"}
 
 
@@ -68,6 +72,19 @@ class KernelRequest:
             if kind != "constexpr" and not any(path[: end + 1] in constants for end in range(len(path)))
         )
 
+    def refuse_outside_strings(self, code: str) -> None:
+        """Raises `Unservable` if `code` holds a string that the kernel is given, and no caller's file has."""
+        if found := [each for each in self.withheld if len(each) > SHORT and str(each) in code]:
+            frames = traceback.walk_stack(sys._getframe())
+            callers = [(frame.f_code, frame.f_globals) for frame, _ in frames]
+            callers.append((self.src.fn.fn.__code__, self.src.fn.fn.__globals__))
+            words = Words(each for each, module in callers if GENERATED not in str(module.get("__name__")))
+            if not all(map(words.is_in_source, found)):
+                raise Unservable(
+                    f"{self.src.fn.__name__} would hold a string that is not in the source, and may be a secret",
+                    hint="write that constexpr as a literal, or keep it out of messages and the kernel's name",
+                )
+
     def _assumptions(self, path: tuple[int, ...]) -> str:
         return "".join(ASSUMPTIONS.get(tuple(each), "") for each in sorted(self.src.attrs.get(path, ())))
 
@@ -92,7 +109,12 @@ class KernelRequest:
             self.opaque = opaque
             source = f"output:{self.trace.output}"
             specialisation = dict(self.signature)
-        name = self._symbol()
+        # Its own literals, for the strings that it compares a constant with.
+        words = Words(more=self.src.fn.fn.__code__.co_consts)
+        given = fingerprint.strings.union(each for each in self.constants.values() if type(each) is str)
+        self.withheld = {each for each in given if each not in words}
+        specialisation = {name: words.withhold(text) for name, text in specialisation.items()}
+        self.refuse_outside_strings(name := self._symbol())
         return Identity(name, triton_identity(), source, specialisation, self._variables, self._portable)
 
     def _symbol(self) -> str:

@@ -89,6 +89,13 @@ def output_digest(output: str | Mapping[str, str], target: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
+def with_numbered_callees(text: str) -> str:
+    """Triton names a callee after the constants that it is given."""
+    callees = re.findall(rf"tt\.func private ({_SYMBOL_OR_STRING.pattern})", text)
+    names = {name: f"@callee.{number}" for number, name in enumerate(callees)}
+    return _SYMBOL_OR_STRING.sub(lambda token: names.get(token[0], token[0]), text)
+
+
 def trace_front_end(src: Any, target: str, options: Any) -> Trace:
     answers: dict[Any, tuple[Question, Any]] = {}
 

@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+from torchext.compiler.withholding import WITHHELD, digest_of
 from torchext.frames.prints import PLAIN, Prints, digest, is_fixed, name_of
 from torchext.graphs import overlooked
 from torchext.graphs.description import Description
@@ -90,12 +91,14 @@ def _compiled(expression: str) -> types.CodeType:
 
 
 class Facts:
-    """`asked` has each name and key that the trace can have looked for."""
+    """`asked` has each name and key that the trace can have looked for, or its digest."""
 
     def __init__(
         self, asked: Collection[Any], local: Mapping[str, Any], module: Mapping[str, Any], prints: Prints
     ) -> None:
         self._asked, self._prints = frozenset(asked), prints
+        self._digests = {each for each in asked if type(each) is str and WITHHELD.fullmatch(each)}
+        self._digest_of = functools.cache(digest_of)
         self.facts: list[Fact] = []
         self.values: list[Any] = []
         self._firsts: dict[int, int] = {}
@@ -116,7 +119,7 @@ class Facts:
     def add(self, expression: str, how: str, parent: int = -1) -> int:
         """With `how` empty, it only leads to others."""
         value = self._evaluate(parent, expression)
-        self.facts.append((parent, expression, how, self._text(how, value)))
+        self.facts.append((parent, expression, how, self._prints.words.withhold(self._text(how, value))))
         return len(self.facts) - 1
 
     def is_absent(self, number: int) -> bool:
@@ -127,6 +130,11 @@ class Facts:
             if (text := self._text(how, self._evaluate(parent, expression))) != stored:
                 self._prints.expect(place_of(facts, len(self.values) - 1), text, stored)
         self._prints.checks += len(facts)
+
+    def value_of(self, expression: str) -> Any:
+        """One that is no fact, and has no number."""
+        self._evaluate(-1, expression)
+        return self.values.pop()
 
     def _evaluate(self, parent: int, expression: str) -> Any:
         self._scope["_"] = self.values[parent] if parent >= 0 else None
@@ -192,7 +200,10 @@ class Facts:
     def _may_be_asked(self, key: Any) -> bool:
         if isinstance(key, type) and not is_fixed(key):  # each import adds some to the registries
             return name_of(key) in self._asked
-        return type(key) not in KEYS or key in self._asked
+        return type(key) not in KEYS or key in self._asked or self._is_asked_by_digest(key)
+
+    def _is_asked_by_digest(self, key: Any) -> bool:
+        return bool(self._digests) and type(key) in (str, bytes) and self._digest_of(key) in self._digests
 
     def _attributes(self, value: Any) -> list[str]:
         """Those of its own that were asked for, or that hide its class's."""
@@ -204,9 +215,8 @@ class Facts:
             slots = [member for _, member in members if type(member) is types.MemberDescriptorType]
             self._names[kind] = self._asked.union(names), slots
         wanted, slots = self._names[kind]
-        found = [
-            *wanted.intersection(object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else ())
-        ]
+        own = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else ()
+        found = [*wanted.intersection(own).union(filter(self._is_asked_by_digest, self._digests and own))]
         for slot in slots:
             with suppress(AttributeError):
                 slot.__get__(value)
@@ -222,10 +232,10 @@ def _registered(kind: Any) -> list[type]:
     return [found for dump in dumps for reference in dump[0] if (found := reference())]
 
 
-def place_of(facts: Sequence[Fact], number: int) -> str:
+def place_of(facts: Sequence[Fact], number: int, in_words: bool = True) -> str:
     parent, expression, *_ = facts[number]
     if parent >= 0:
-        return expression.replace("(_)", place_of(facts, parent))
-    for pattern, words in _IN_WORDS.items():
+        return expression.replace("(_)", place_of(facts, parent, in_words))
+    for pattern, words in _IN_WORDS.items() if in_words else ():
         expression = re.sub(pattern, words, expression)
     return expression

@@ -2,12 +2,14 @@
 
 import json
 import operator
+import re
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from torchext.compiler.withholding import Words
 from torchext.graphs import inspection
 from torchext.graphs.description import custom_overloads, is_foreign
 from torchext.graphs.entry import Entry, Unstorable
@@ -56,12 +58,11 @@ class CalledGraph:
         if without_device(node, node.args, node.kwargs, self._device) != (node.args, node.kwargs):
             self.is_for_one_device = True
 
-    def add(self, entry: Entry | None, place: Place) -> None:
+    def add(self, entry: Entry | None, place: Place, words: Words) -> None:
         """Its whole entry, or that of DDP's next piece."""
         index = "current" if place.device == self._device else place.device
-        self.pieces.append(
-            (json.dumps(entry.key.to_json(), sort_keys=True), entry.guards, index) if entry else None
-        )
+        key = entry and entry.key.withheld(words).to_json()  # a node may have hit an earlier entry
+        self.pieces.append((json.dumps(key, sort_keys=True), entry.guards, index) if entry else None)
 
     def finish(self, compiled: Any) -> None:
         if isinstance(compiled, torch.fx.GraphModule):
@@ -73,8 +74,13 @@ class CalledGraph:
             ):
                 raise Unstorable("DDP has left some of its graph uncompiled")
             calls = (each.target for each in nodes if each.op == "call_module")
+            # An input is named after its place, with the keys that lead there.
+            inputs = compiled.graph.find_nodes(op="placeholder")
+            names = {
+                name: f"input_{n}_" for n, each in enumerate(inputs) for name in (each.name, each.target)
+            }
             self.glue = (
-                compiled.code,
+                re.sub(r"(?<![.\w])\w+", lambda word: names.get(word[0], word[0]), compiled.code),
                 {name: getattr(compiled, name).unwrap_singleton_tuple for name in calls},
             )
         if None in self.pieces or len(self.pieces) != (len(self.glue[1]) if self.glue else 1):

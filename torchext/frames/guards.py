@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from torchext.compiler.withholding import digested
 from torchext.frames.facts import KEYS
 from torchext.frames.prints import PLAIN, Prints, Stale
 from torchext.graphs.entry import Unstorable
@@ -98,6 +99,7 @@ class Tape:
     def __init__(self) -> None:
         self._calls: list[tuple[str, tuple[Any, ...], dict[str, Any], Any]] = []
         self.keys: set[Any] = set()  # of the dicts that guards go through
+        self.places: list[tuple[str, Any]] = []  # the source of each value that they reach, and the value
 
     def attach(self, patches: Patches) -> None:
         """While Dynamo builds a frame's guards."""
@@ -168,6 +170,7 @@ class Tape:
                     raise Unstorable(f"{error} (at {names[at]})") from None
                 if kind == "id_match":
                     steps[-1] += (firsts.setdefault(id(values[at]), at),)
+        self.places = list(zip(names, values, strict=True))
         return steps
 
 
@@ -181,7 +184,7 @@ def _leaf(kind: str, args: Sequence[Any], value: Any, prints: Prints) -> Sequenc
     if kind == "equals_match" and prints.exact(args[0]) != prints.exact(value):
         raise Unstorable("a value changed while it was traced")
     if kind in _PRINTS:
-        return [_PRINTS[kind](prints, value)]
+        return [prints.words.withhold(_PRINTS[kind](prints, value))]
     if kind == "tensor_match":
         return (
             prints.of_class(args[6]),
@@ -224,9 +227,8 @@ class Guards:
             else:
                 getattr(self, f"_{kind}")(at, *args)
         if not wrapper.root.check(local):
-            raise Stale(
-                f"a guard fails: {'; '.join(wrapper.root.check_verbose(local).verbose_code_parts)[:300]}"
-            )
+            failed = "; ".join(wrapper.root.check_verbose(local).verbose_code_parts)
+            raise Stale(f"a guard fails: {prints.words.shown(failed)[:300]}")
 
     def _descend(self, at: int, kind: str, keys: dict[str, Any], name: str, size: str) -> None:
         if kind == "globals_dict":
@@ -262,7 +264,8 @@ class Guards:
         elif kind in ("id_match", "type_match"):
             self._held.append(value if kind == "id_match" else type(value))
             args = [id(self._held[-1])]
-        getattr(self._managers[at], f"add_{kind}_guard")(*args, [f"{name}: {kind} {stored[:100]}"], None)
+        text = f"{name}: {kind} {digested(stored)[:100]}"
+        getattr(self._managers[at], f"add_{kind}_guard")(*args, [text], None)
 
     def _tensor_match(self, at: int, kind: str, shape: str, sizes: Any, strides: Any, keys: int) -> None:
         value, name = self._values[at], self._names[at]

@@ -8,12 +8,14 @@ import re
 import secrets
 import sys
 import types
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
 import torch
 
+from torchext.compiler.withholding import Text
+from torchext.frames.outside import Outside, joined
 from torchext.frames.prints import PLAIN, Prints, name_of, nested
 from torchext.graphs.entry import Unstorable
 from torchext.graphs.structure import is_the_gpu
@@ -22,15 +24,28 @@ UNIQUE = "\0"  # in a new name, becomes another text at each load
 
 
 def dumps(
-    value: Any, code: types.CodeType, device: int, names: Mapping[str, str], addresses: Collection[int]
+    value: Any,
+    head: Any,
+    code: types.CodeType,
+    device: int,
+    names: Mapping[str, str],
+    addresses: Collection[int],
+    outside: Outside,
 ) -> bytes:
+    """Two pickles. The first has `head`, and where to find the outside strings that `value` needs."""
     own = {id(each): number for number, each in enumerate(nested([code]))}
     old_names = re.compile(rf"(?<!\w)({'|'.join(map(re.escape, names))})(?!\w)")
     prints = Prints(device)
 
     class Pickler(pickle.Pickler):
+        binds = True
+
         def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
             kind = type(value)
+            if kind in (str, bytes) and self.binds and (number := outside.number(value)) is not None:
+                return "outside", number
+            if kind is str and self.binds and len(pieces := outside.pieces(value)) > 1:
+                return "joined", pieces
             if kind is str and (text := old_names.sub(lambda old: names[old[0]], value)) != value:
                 return "text", text
             if kind is int and value in addresses:
@@ -63,7 +78,9 @@ def dumps(
             raise Unstorable(f"it holds {prints.outline(value)}")
 
     Pickler(stream := io.BytesIO(), protocol=5).dump(value)
-    return stream.getvalue()
+    Pickler.binds = False
+    Pickler(first := io.BytesIO(), protocol=5).dump((head, outside.needed))
+    return first.getvalue() + stream.getvalue()
 
 
 def _is_namespace(value: dict[Any, Any]) -> bool:
@@ -77,14 +94,21 @@ def _is_mutable(value: Any) -> bool:
     return type(value) in (list, set, bytearray) or (type(value) is dict and not _is_namespace(value))
 
 
-def loads(data: bytes, code: types.CodeType, device: int) -> Any:
-    own, unique = list(nested([code])), secrets.token_hex(4)
+def loads(
+    data: bytes, code: types.CodeType, device: int, bind: Callable[[Any, Sequence[Any]], list[Text]]
+) -> Any:
+    """`bind` takes the first pickle's two parts, and gives the live strings."""
+    own, unique, stream = list(nested([code])), secrets.token_hex(4), io.BytesIO(data)
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, saved: tuple[Any, ...]) -> Any:
             match saved:
                 case ("text", text):
                     return sys.intern(text.replace(UNIQUE, unique))
+                case ("outside", number):
+                    return live[number]
+                case ("joined", pieces):
+                    return joined(pieces, live)
                 case ("own code", number):
                     return own[number]
                 case ("code", bare, constants, names):
@@ -100,4 +124,8 @@ def loads(data: bytes, code: types.CodeType, device: int) -> Any:
                     return torch.device("cuda", device)
             raise pickle.UnpicklingError(f"unknown reference {saved[0]!r}")
 
-    return Unpickler(io.BytesIO(data)).load()
+    if isinstance(first := Unpickler(stream).load(), dict):  # earlier entries are one pickle, all in clear
+        bind(first, [])
+        return first
+    live = bind(*first)
+    return Unpickler(stream).load()

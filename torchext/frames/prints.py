@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from torchext.compiler.withholding import TORCHS, digested
 from torchext.graphs.description import Description
 from torchext.graphs.entry import Unstorable
 from torchext.patching import unpatched
@@ -68,11 +69,12 @@ class Prints:
         self.classes: dict[type, str] = {}
         self.codes: dict[int, types.CodeType] = {}  # all that a text has covered
         self.checks = 0  # that have passed
+        self.words = TORCHS  # those that a miss may show
 
     def expect(self, place: str, here: object, stored: object) -> None:
-        if here != stored:
+        if here != stored and not (type(here) is type(stored) is str and digested(here) == digested(stored)):
             place = re.sub(r"\._(modules|parameters|buffers)|G\['__import_(\w+)'\]", r"\2", place)
-            name, was = (str(each).partition("#")[0] for each in (here, stored))
+            name, was = (self.words.shown(str(each)).partition("#")[0] for each in (here, stored))
             change = f"is {name[:200]} here, and was {was[:200]}" if name != was else f"({name}) has changed"
             raise Stale(f"{place.replace('_dot_', '.')} {change}")
         self.checks += 1

@@ -43,6 +43,7 @@ class Reads:
         self._found_devices: list[Any] = []  # those that came from a tensor or a variable
         self._is_listing_keys = False
         self.asked: set[Any] = set()
+        self.strings: set[Any] = set()  # all that it met, asked for or not
         self.addresses: set[int] = set()
         self.refusal: str | None = None
         self.is_for_one_device = False
@@ -102,13 +103,16 @@ class Reads:
         try:
             return watcher(*args, **kwargs)
         except Exception as error:  # Dynamo must trace just as it does unwatched
-            self.refusal = str(error) if isinstance(error, Unstorable) else repr(error)
+            self.refusal = (
+                str(error) if isinstance(error, Unstorable) else f"torchext met a {type(error).__name__}"
+            )
             return None
 
     def _read(self, builder: Any, value: Any) -> None:
         if (output := builder.tx.output) is not self._attempt:  # Dynamo has started again
             self._attempt, self._sources = output, {}
         source = builder.source
+        self._note_strings(value)
         self._seen.add(value if isinstance(value, type) else type(value))
         if type(value) is torch.device:
             self._found_devices.append(value)
@@ -122,10 +126,20 @@ class Reads:
             self._sources.setdefault(source, "size" if is_hooks else "read")
 
     def _constant(self, _: Any, value: Any, **__: Any) -> None:
+        self._note_strings(value)
         if type(value) in KEYS and not self._is_listing_keys:
             self.asked.add(value)
         elif type(value) is torch.device and value.index is not None:
             self._devices.append(value)
+
+    def _note_strings(self, value: Any) -> None:
+        if type(value) in (str, bytes):
+            self.strings.add(value)
+        elif type(value) is re.Pattern:
+            self.strings.add(value.pattern)
+        elif type(value) in (tuple, frozenset, set, slice):
+            for each in (value.start, value.stop, value.step) if type(value) is slice else value:
+                self._note_strings(each)
 
     def _class(self, kind: type) -> None:
         self._seen.add(kind)
@@ -139,9 +153,9 @@ class Reads:
                 instruction.argval
             )
 
-    def names(self) -> set[Any]:
-        """All that the trace can have looked for, but for the names in its code."""
-        return self.asked | {name_of(base) for kind in self._seen for base in kind.__mro__}
+    def class_names(self) -> set[str]:
+        """Those that the trace can have looked for in a registry."""
+        return {name_of(base) for kind in self._seen for base in kind.__mro__}
 
     def _module_attribute(self, module: Any, _: Any, name: str) -> None:
         if not (module.source and name in vars(module.value)):

@@ -3,13 +3,15 @@
 import inspect
 import re
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
+from torchext.compiler.withholding import Words, digest_of
 from torchext.frames import pickling
-from torchext.frames.facts import Facts
+from torchext.frames.facts import Facts, place_of
 from torchext.frames.graphs import CalledGraph
 from torchext.frames.guards import Tape
+from torchext.frames.outside import Outside
 from torchext.frames.prints import Prints, digest
 from torchext.frames.reads import Reads
 from torchext.graphs.entry import Unstorable
@@ -30,6 +32,7 @@ class Recording:
         self._resumes: dict[int, tuple[Any, ...]] = {}
         self._sizes: list[tuple[Any, str, Any]] = []
         self._output: Any = None
+        self.words = Words([code])  # that may be stored and shown
 
     def attach(self, patches: Patches) -> None:
         pgo, resumes = private("_dynamo.pgo"), private("_dynamo.resume_execution").ContinueExecutionCache
@@ -90,10 +93,14 @@ class Recording:
             raise Unstorable(reads.refusal or "Dynamo wraps its graph in code that is not stored")
         installed = {name: self._installed(name) for name in output.installed}
         graphs = [graph for name, graph in self._graphs.items() if name in installed]
+        # The pickle's own words, and Dynamo's names for globals, are no more from outside than the code's.
+        codes = [self._code, *output.traced, pickling.dumps.__code__]
+        classes = reads.class_names()
+        self.words = prints.words = words = Words(codes, [*installed, *output.imports, *classes])
         root = guarded.guard_manager.root
         steps = self._tape.steps(root, self._local, self._module, prints)
 
-        asked = reads.names().union(self._tape.keys, *(code.co_names for code in output.traced))
+        asked = reads.asked.union(classes, self._tape.keys, *(code.co_names for code in output.traced))
         facts = Facts(asked, self._local, self._module, prints)
         numbers = reads.add_to(facts, (source for graph in graphs for source in graph.sources))
         prints.of_code(self._code)
@@ -107,22 +114,35 @@ class Recording:
                 raise Unstorable("an object's address is written into its graph")
 
         names = {name: _new_name(n, what) for n, (name, what) in enumerate(installed.items())}
-        body = {
-            "code": guarded.code,
-            "installed": installed | {alias: ("module", name) for alias, name in output.imports.items()},
-            "steps": steps,
-            "state": root.get_local_state(),
-            "asked": sorted(asked - reads.addresses, key=repr),
-            "facts": facts.facts,
+        shown = (each if type(each) is int or each in words else digest_of(each) for each in asked)
+        head = {
+            "installed": {
+                name: what for name, what in installed.items() if what[0] not in ("graph", "resume")
+            }
+            | {alias: ("module", name) for alias, name in output.imports.items()},
+            "asked": sorted({*shown} - reads.addresses, key=repr),
             "device": self._device
             if reads.is_for_one_device or any(each.is_for_one_device for each in graphs)
             else None,
+        }
+        body = {
+            "code": guarded.code,
+            "installed": installed,
+            "steps": steps,
+            "state": root.get_local_state(),
+            "facts": facts.facts,
             "sizes": self._sizes,
         }
-        data = pickling.dumps(body, self._code, self._device, names, reads.addresses)
+        outside = Outside(reads.strings | {*filter(_is_text, self._tape.keys)}, words, self._places(facts))
+        data = pickling.dumps(body, head, self._code, self._device, names, reads.addresses, outside)
         told: list[Any] = [step[2:] for step in steps if step[0] not in ("manager", "lambda")]
         told += [graph.pieces for graph in graphs]
-        return digest(told, [fact[3] for fact in facts.facts], body["device"]), data
+        needed = [each for each, _ in outside.needed]
+        return digest(told, [fact[3] for fact in facts.facts], head["device"], needed), data
+
+    def _places(self, facts: Facts) -> Iterator[tuple[str, Any]]:
+        yield from ((place_of(facts.facts, at, in_words=False), each) for at, each in enumerate(facts.values))
+        yield from self._tape.places
 
     def _installed(self, name: str) -> tuple[Any, ...]:
         """How to make one of the globals that Dynamo has added."""
@@ -146,6 +166,10 @@ class Recording:
                 return "resume", *args
         what = re.sub(r"[\d_]+(c[\d/]+)?", " ", name).strip() or "an object"
         raise Unstorable(f"it needs what Dynamo made for this process ({what})")
+
+
+def _is_text(value: Any) -> bool:
+    return type(value) in (str, bytes)
 
 
 def _new_name(number: int, what: tuple[Any, ...]) -> str:

@@ -1,14 +1,15 @@
 """A stored frame in a process that has reached the same code."""
 
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
-from torchext.frames import pickling
+from torchext.compiler.withholding import Text, Words
+from torchext.frames import outside, pickling
 from torchext.frames.facts import Facts
 from torchext.frames.guards import Guards
-from torchext.frames.prints import Prints
+from torchext.frames.prints import Prints, Stale
 from torchext.needs import private
 
 
@@ -24,11 +25,27 @@ class StoredFrame:
         device: int,
         prints: Prints,
     ) -> None:
-        self._code, self._module = code, module
-        self._stored = stored = pickling.loads(body, code, device)
-        if stored["device"] is not None:
-            prints.expect("the GPU's index, on which it depends,", device, stored["device"])
-        for name, (what, *args) in stored["installed"].items():
+        self._code, self._local, self._module, self._device, self._prints = (
+            code,
+            local,
+            module,
+            device,
+            prints,
+        )
+        self._stored = stored = pickling.loads(body, code, device, self._bind)
+        self._guards = Guards(stored["steps"], stored["state"], local, module, prints).wrapper
+        Facts(self._asked, local, module, prints).check(stored["facts"])
+        # For each: its pieces, and the code that joins them.
+        self.graphs = {name: args for name, (what, *args) in stored["installed"].items() if what == "graph"}
+
+    def _bind(self, head: Mapping[str, Any], needed: Sequence[Any]) -> list[Text]:
+        module, prints, self._asked = self._module, self._prints, head["asked"]
+        prints.words = Words(
+            [self._code], () if "code" in head else self._asked
+        )  # an earlier one has secrets
+        if head["device"] is not None:
+            prints.expect("the GPU's index, on which it depends,", self._device, head["device"])
+        for name, (what, *args) in head["installed"].items():
             if what == "module":
                 module[name] = import_module(*args)
             elif what == "namedtuple":
@@ -37,10 +54,12 @@ class StoredFrame:
                 )
             elif what == "builtins":
                 module[name] = private("_dynamo.output_graph").get_builtins_dict(module)
-        self._guards = Guards(stored["steps"], stored["state"], local, module, prints).wrapper
-        Facts(stored["asked"], local, module, prints).check(stored["facts"])
-        # For each: its pieces, and the code that joins them.
-        self.graphs = {name: args for name, (what, *args) in stored["installed"].items() if what == "graph"}
+        facts, live = Facts((), self._local, module, prints), list[Text]()
+        for digest, pieces in needed:
+            if (text := outside.find(digest, facts.value_of(place := outside.joined(pieces, live)))) is None:
+                raise Stale(f"{place} has another string than it had")
+            live.append(text)
+        return live
 
     def install(
         self, graphs: Mapping[str, Callable[..., Any]], closure: Any, compile_id: Any, on_failure: Any

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from torchext.graphs import layouts, released_keys
 from torchext.graphs.differences import in_words
 from torchext.graphs.entry import Entry
-from torchext.graphs.head import GraphKey
+from torchext.graphs.head import GraphKey, hash_of
+from torchext.graphs.inspection import graph_name
 from torchext.graphs.key import Place
 from torchext.graphs.misses import explain, graph_miss, is_fault_of_gpu
 from torchext.graphs.overlooked import ATTENTION_LIBRARY
@@ -66,6 +67,8 @@ def search(
         for name in store.keys(place.kind, form.prefix):
             for data in store.find(place.kind, name):
                 if (entry := Entry.from_bytes(data)) and entry.key.digest == form.digest:
+                    if place.is_for_a_pack and not entry.key.clear_digest:
+                        continue
                     result = open_entry(name, entry)
                 else:
                     result = graph_miss(misses.DAMAGED, _UNREADABLE)
@@ -74,9 +77,18 @@ def search(
                 miss = miss or result
             if miss is None and store.was_damaged(place.kind, name):
                 miss = graph_miss(misses.DAMAGED, f"{place.kind}/{name} fails its checksum")
-    if miss is None and (why := store.get(place.hints, key.digest)):
-        return graph_miss(misses.UNSTORABLE, why.decode(errors="replace"))
+    if miss is None and (why := store.get(place.hints, why_key(key))):
+        return Miss("graph", graph_name(), misses.UNSTORABLE, why.decode(errors="replace"))
+    if miss is None and store.get(place.hints, key.digest):  # an earlier reason, which may quote anything
+        return graph_miss(
+            misses.UNSTORABLE, "an earlier torchext could not store it; build it again to see why"
+        )
     return miss
+
+
+def why_key(key: GraphKey) -> str:
+    """Of the hint that says why it is not stored."""
+    return hash_of(["why", key.digest])
 
 
 def _open(key: GraphKey, place: Place, holds: Callable[[str], bool], name: str, entry: Entry) -> Hit | Miss:

@@ -121,7 +121,7 @@ class Entry:
     def store_key(self, assumptions: Sequence[Assumption]) -> str:
         """A graph's entries for different shapes or nodes lie side by side, the best tuned first."""
         outcomes = [assumption.outcome + assumption.dtypes for assumption in assumptions]
-        digest = hash_of([self.key.digest, self.guards, self.conditions, outcomes])
+        digest = hash_of([self.key.digest, self.guards, self.conditions, outcomes, "withheld"])
         return f"{self.key.prefix}{len(self.untimed or ()):08x}{digest[:24]}"
 
     def to_bytes(self) -> bytes:
@@ -187,6 +187,10 @@ class _Pickler(pickle.Pickler):
     def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
         if isinstance(value, torch.Tensor):
             return self._constant(value)
+        if isinstance(
+            value, torch._guards.Source
+        ):  # where an input was found, with dicts' keys; for messages
+            return ("nothing",)
         if type(value) is str:
             neutral = value if self._index is None else without_index(value, self._index)
             neutral = groups.without_names(neutral, self._groups)
@@ -217,6 +221,8 @@ class _Unpickler(pickle.Unpickler):
         match saved:
             case ("text", text):
                 return groups.with_names(with_index(text, self._index), self._groups)
+            case ("nothing",):
+                return None
             case ("device",):
                 return torch.device("cuda", self._index)
             case ("constant", data, device):

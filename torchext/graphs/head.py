@@ -3,9 +3,11 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
+
+from torchext.compiler.withholding import TORCHS, Words
 
 
 class Input(NamedTuple):
@@ -34,15 +36,22 @@ class GraphKey:
     operations: Sequence[str] = ()
     unaided: Sequence[str] = ()  # the options that the first packs' keys can do without
     edition: int = 1  # see `released_keys`
+    clear_digest: str = ""  # from before its strings were withheld; earlier entries have those in clear
 
     @cached_property
     def digest(self) -> str:
-        return hash_of([self.model, self.inputs, self.gpu, self.builds, self.options])
+        return self.clear_digest or hash_of([self.model, self.inputs, self.gpu, self.builds, self.options])
 
     @property
     def prefix(self) -> str:
         """How the store's keys for this graph begin."""
         return self.family + self.digest[:16]
+
+    def withheld(self, words: Words) -> "GraphKey":
+        """As it is stored."""
+        options = {name: TORCHS.withhold(text) for name, text in self.options.items()}
+        described = [each._replace(name=words.withhold(each.name)) for each in self.described]
+        return replace(self, options=options, described=described, clear_digest=self.digest)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

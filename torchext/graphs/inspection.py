@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from torchext.compiler.withholding import Words
+
 
 def all_nodes(gm: Any) -> Iterator[Any]:
     """The nodes of the graph and of its subgraphs."""
@@ -78,6 +80,14 @@ def graph_name() -> str:
     except (AttributeError, IndexError):
         return "a function"
     return code_name(code)
+
+
+def traced_code() -> list[types.CodeType]:
+    return list(getattr(torch._guards.TracingContext.try_get(), "traced_code", ()))
+
+
+def traced_words() -> Words:
+    return Words(traced_code())
 
 
 def code_name(code: types.CodeType) -> str:

@@ -39,6 +39,7 @@ class Place(NamedTuple):
     device: int | None  # the index of its GPU, if it has just one; several stay in the key
     groups: Sequence[str] = ()  # the names of its process groups, unless they stay in the key
     form: str = "graphs"  # or "frames"
+    is_for_a_pack: bool = False  # then it takes no earlier entry, since those hold strings in clear
 
     @property
     def kind(self) -> str:

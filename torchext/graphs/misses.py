@@ -9,7 +9,7 @@ import torch
 from torchext.graphs.differences import differences
 from torchext.graphs.entry import Entry
 from torchext.graphs.head import GraphKey
-from torchext.graphs.inspection import graph_name
+from torchext.graphs.inspection import graph_name, traced_words
 from torchext.graphs.released_keys import TOO_OLD
 from torchext.job import journal, misses
 from torchext.job.misses import Miss
@@ -21,7 +21,7 @@ _NEAR_THE_GPU = ("triton.", "torch.cuda", "torch._inductor.runtime.triton_")
 
 
 def graph_miss(reason: str, detail: str) -> Miss:
-    return Miss("graph", graph_name(), reason, detail)
+    return Miss("graph", graph_name(), reason, traced_words().shown(detail))
 
 
 def explain(
@@ -45,9 +45,9 @@ def explain(
     def in_form_of(other: GraphKey) -> GraphKey:
         return key if other.edition == key.edition else earlier() if other.stage else first or key
 
-    found = min(
-        (list(differences(in_form_of(other), other, store.has_command)) for other in near), key=_distance
-    )
+    words = traced_words()
+    pairs = ((in_form_of(other).withheld(words), other.withheld(words)) for other in near)
+    found = min((list(differences(*pair, store.has_command)) for pair in pairs), key=_distance)
     if not found:
         return graph_miss(misses.NEVER_SEEN, "another process has only just stored it")
     return graph_miss(found[0].reason, "; ".join(miss.detail for miss in found))

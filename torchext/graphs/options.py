@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from torchext.compiler.withholding import TORCHS, WITHHELD
+
 _FUNCTIONS = {
     "default_dtype": "torch.set_default_dtype",
     "deterministic_algorithms": "torch.use_deterministic_algorithms",
@@ -53,13 +55,14 @@ def known_choices(here: Options, stored: Options, by_command: bool = False) -> I
 
 
 def other_options(here: Options, stored: Options) -> Iterator[str]:
+    here, stored = ({name: TORCHS.withhold(text) for name, text in each.items()} for each in (here, stored))
     names = [name for name in sorted({*here, *stored}) if here.get(name) != stored.get(name)]
     for name in names:
         if name in _ECHOES and any(other != name and other.startswith(_ECHOES[name]) for other in names):
             continue
         value, was = here.get(name, "unset"), stored.get(name, "unset")
         shown = re.sub(r"^functorch\.", "torch._functorch.config.", _FUNCTIONS.get(name, name))
-        if "#" not in (value[0], was[0]):
+        if "#" not in (value[0], was[0]) and not WITHHELD.search(value + was):
             yield f"{shown} is {value} here, and was {was}"
         else:
             yield f"{shown} {'is new' if was == 'unset' else 'is gone' if value == 'unset' else 'differs'}"

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from torchext.compiler.withholding import Words
 from torchext.graphs.head import hash_of
 from torchext.graphs.key import Place
 from torchext.needs import private
@@ -22,8 +23,9 @@ _tried: "weakref.WeakKeyDictionary[Any, set[str]]" = weakref.WeakKeyDictionary()
 class Sizes:
     """Each input's sizes and strides, with None for those that vary. A number is as a lone stride."""
 
-    def __init__(self, inputs: Sequence[Any], names: Sequence[str], place: Place) -> None:
+    def __init__(self, inputs: Sequence[Any], names: Sequence[str], place: Place, words: Words) -> None:
         self._kind, self._inputs = place.hints, {}
+        self._words = words
         tensors = []
         for name, value in zip(names, inputs, strict=False):
             if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
@@ -37,8 +39,9 @@ class Sizes:
         """The kind and key of the hint, if anything varies."""
         if not _varying(self._inputs):
             return []
-        key = self._prefix + hash_of(self._inputs)[:32]
-        store.cache.put(self._kind, key, json.dumps(self._inputs).encode())
+        hint = {self._words.withhold(name): sizes for name, sizes in self._inputs.items()}
+        key = self._prefix + hash_of(hint)[:32]
+        store.cache.put(self._kind, key, json.dumps(hint).encode())
         return [(self._kind, key)]
 
     def widen(self, store: Store) -> bool:
@@ -48,9 +51,7 @@ class Sizes:
             return False
         tried = _tried.setdefault(context, set())
         hints = {
-            key: json.loads(store.get(self._kind, key) or "{}")
-            for key in store.keys(self._kind, self._prefix)
-            if key not in tried
+            key: self._read(store, key) for key in store.keys(self._kind, self._prefix) if key not in tried
         }
         if not (fitting := [key for key, hint in hints.items() if self._fits(hint)]):
             return False
@@ -64,6 +65,12 @@ class Sizes:
             state = {"size": size, "stride": stride} if size else {"scalar": pgo.auto_dynamic}
             pgo.update_automatic_dynamic(tracer.current_tx(), name, pgo.FrameStateSizeEntry(**state))
         return True
+
+    def _read(self, store: Store, key: str) -> dict[str, Any]:
+        """With the dicts' keys that are withheld from its names."""
+        live = {self._words.withhold(name): name for name in self._inputs}
+        hint = json.loads(store.get(self._kind, key) or "{}")
+        return {live.get(name, name): sizes for name, sizes in hint.items()}
 
     def _fits(self, hint: dict[str, Any]) -> bool:
         return _varying(hint) > _varying(self._inputs) and all(

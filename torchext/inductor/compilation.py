@@ -13,6 +13,7 @@ from torchext.graphs import inspection
 from torchext.graphs.entry import Unstorable
 from torchext.graphs.key import Place
 from torchext.graphs.misses import graph_miss
+from torchext.graphs.outside import OutsideStrings
 from torchext.graphs.sizes import Sizes
 from torchext.inductor import ddp, lowered
 from torchext.inductor.aot_cache import AotCache, Stages
@@ -55,8 +56,15 @@ class Compilation:
         indices = inspection.gpu_indices(gm, inputs)
         self._place = Place(profiles_of_devices(indices), indices[0] if len(indices) == 1 else None)
         self._store, self._log = server.store, log
+        self._outside = outside = OutsideStrings(gm)
         self._stored = partial(
-            StoredGraph, place=self._place, server=server, role=role, log=log, is_stock=is_stock
+            StoredGraph,
+            place=self._place,
+            server=server,
+            role=role,
+            log=log,
+            is_stock=is_stock,
+            outside=outside,
         )
         self._whole = self._stored(self._name, gm)
         self._stage = "look-up"  # then "lowered"; or "forward", "backward" while that compiles, and "saved"
@@ -81,7 +89,7 @@ class Compilation:
             whole = twin._whole
         compiled = self._run(inductor, name)
         if called:
-            called.add(whole.entry, self._place)
+            called.add(whole.entry, self._place, self._outside.words)
         return compiled
 
     def _run(self, inductor: Any, name: str | None) -> Any:
@@ -110,7 +118,8 @@ class Compilation:
 
     def _sizes(self) -> Sizes:
         nodes = self._gm.graph.find_nodes(op="placeholder")
-        return Sizes([node.meta.get("example_value") for node in nodes], self._names, self._place)
+        values = [node.meta.get("example_value") for node in nodes]
+        return Sizes(values, self._names, self._place, self._outside.words)
 
     def _try_other_sizes(self) -> None:
         has_hints = not self._policy.elsewhere and any(self._store.keys(self._place.hints))

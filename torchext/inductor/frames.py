@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from torchext.compiler.withholding import TORCHS, Words
 from torchext.frames import key as frame_key
 from torchext.frames.graphs import joined, where
 from torchext.frames.prints import Prints, Stale
 from torchext.frames.recording import Recording
 from torchext.frames.stored import StoredFrame
-from torchext.graphs.cache import Hit, find_again, search
+from torchext.graphs.cache import Hit, find_again, search, why_key
 from torchext.graphs.differences import differences
 from torchext.graphs.entry import Entry, Unstorable
 from torchext.graphs.head import GraphKey
@@ -101,6 +102,7 @@ class _Frame:
         self._store, self._policy, self._log = server.store, role.value, log
         self._is_used, self._looks_up = role is Role.NODE, not (role.value.elsewhere or server.tunes)
         self._place = Place(profiles_of_devices([]), current_device(), form="frames")
+        self._words = Words([self._code])
         self._name = code_name(self._code)
         self._nearest: tuple[int, Miss] | None = None
 
@@ -111,7 +113,7 @@ class _Frame:
             with without_collections():
                 key = frame_key.make_key(self._code, module, self._place, self._config, self._more)
         except Exception as error:
-            self._refuse(why := f"its key would have to describe {error}")
+            self._refuse(why := self._words.shown(f"its key would have to describe {error}"))
             return self._trace(trace, self._miss(misses.UNSTORABLE, why))
         miss = None
         if self._looks_up:
@@ -142,7 +144,7 @@ class _Frame:
             raise
         finally:
             if miss and self._looks_up:
-                replace(miss, kind="frame", name=self._name).count()
+                replace(miss, kind="frame", name=self._name, detail=self._words.shown(miss.detail)).count()
 
     def _miss(self, reason: str, detail: str) -> Miss:
         return Miss("frame", self._name, reason, detail)
@@ -159,7 +161,7 @@ class _Frame:
                 raise
             found = self._miss(misses.DAMAGED, f"its entry does not load: {type(error).__name__}: {error}")
         if isinstance(found, Miss) and (self._nearest is None or prints.checks >= self._nearest[0]):
-            self._nearest = prints.checks, found
+            self._nearest, self._words = (prints.checks, found), prints.words
         return found
 
     def _with_graphs(self, name: str, frame: StoredFrame) -> Hit | Miss:
@@ -199,12 +201,16 @@ class _Frame:
         try:
             digest, body = recording.finish(guarded)
         except Exception as error:
-            self._refuse(why := str(error) if isinstance(error, Unstorable) else repr(error))
-            kind, name, data = self._place.hints, key.digest, why.encode(errors="replace")
+            why = str(error) if isinstance(error, Unstorable) else f"torchext met a {type(error).__name__}"
+            self._refuse(why := recording.words.shown(why))
+            kind, name, data = self._place.hints, why_key(key), why.encode(errors="replace")
         else:
             # They are tried in the order in which Dynamo made them, so fixed sizes come before dynamic ones.
             name = f"{key.prefix}{self._call['compile_id'].frame_compile_id:08x}{digest}"
-            kind, data = self._place.kind, Entry(key, None, {}, body, name=self._name).to_bytes()
+            kind, data = (
+                self._place.kind,
+                Entry(key.withheld(TORCHS), None, {}, body, name=self._name).to_bytes(),
+            )
         with self._log.watching():
             if self._is_used or self._store.get(kind, name) is None:  # so a second build writes the same pack
                 self._store.cache.put(kind, name, data)

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from torchext.compiler.withholding import TORCHS, Words
 from torchext.errors import StrictMiss
+from torchext.graphs.cache import why_key
 from torchext.graphs.entry import Entry, Unstorable
 from torchext.graphs.head import GraphKey
 from torchext.graphs.key import Place
@@ -25,9 +27,17 @@ class Outcome:
     """
 
     def __init__(
-        self, name: str, place: Place, server: "KernelServer", role: Role, log: GraphLog, is_stock: bool
+        self,
+        name: str,
+        place: Place,
+        server: "KernelServer",
+        role: Role,
+        log: GraphLog,
+        is_stock: bool,
+        words: Words = TORCHS,
     ) -> None:
-        self._name, self._place, self._server = name, place, server
+        self._name, self._server, self._words = name, server, words
+        self._place = place._replace(is_for_a_pack=role is Role.BUILD or server.tunes)
         self._policy, self._log, self._is_stock = role.value, log, is_stock
         self._timings = log.guessed_timings()
         self._key: GraphKey | None = None
@@ -63,9 +73,8 @@ class Outcome:
                 )
             if self._policy.stores:
                 name, entry = record()
-                self._server.store.cache.put(
-                    self._place.kind, name, replace(entry, name=self._name).to_bytes()
-                )
+                entry = replace(entry, key=entry.key.withheld(self._words), name=self._name)
+                self._server.store.cache.put(self._place.kind, name, entry.to_bytes())
                 self._log.entries.append((self._place.kind, name))
                 self.entry = entry
         except Unstorable as error:
@@ -73,11 +82,12 @@ class Outcome:
         except Exception as error:  # an entry of a kind that a later torch makes
             if not self._policy.forgives:
                 raise
-            warn_once(f"graphs are not stored: {type(error).__name__}: {error}")
+            warn_once(self._words.shown(f"graphs are not stored: {type(error).__name__}: {error}"))
 
     def refuse(self, why: str) -> None:
+        why = self._words.shown(why)
         self._log.refusals.append(f"the graph of {self._name} {UNSTORABLE}: {why}")
         if self._key and self._policy.stores and self._policy.elsewhere:
             # A node could not tell this from a miss.
-            self._server.store.cache.put(self._place.hints, self._key.digest, why.encode())
-            self._log.entries.append((self._place.hints, self._key.digest))
+            self._server.store.cache.put(self._place.hints, why_key(self._key), why.encode())
+            self._log.entries.append((self._place.hints, why_key(self._key)))

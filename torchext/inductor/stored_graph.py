@@ -15,6 +15,7 @@ from torchext.graphs.head import GraphKey
 from torchext.graphs.key import Place, make_key
 from torchext.graphs.layouts import LayoutCalls
 from torchext.graphs.misses import graph_miss, is_fault_of_gpu
+from torchext.graphs.outside import OutsideStrings
 from torchext.graphs.released_keys import first_edition, released_key
 from torchext.graphs.structure import users_text
 from torchext.inductor.decisions import Decisions
@@ -39,8 +40,11 @@ class StoredGraph(Outcome):
         role: Role,
         log: GraphLog,
         is_stock: bool,
+        outside: OutsideStrings,
     ) -> None:
-        super().__init__(name, place._replace(groups=groups.names_in(gm)), server, role, log, is_stock)
+        place = place._replace(groups=groups.names_in(gm))
+        super().__init__(name, place, server, role, log, is_stock, outside.words)
+        self._outside = outside
         self._ranks: set[str] = set()
         self._released: Callable[[], GraphKey | None] = lambda: None
         self._quoted: list[str] = []
@@ -110,6 +114,7 @@ class StoredGraph(Outcome):
             raise self.found
         if isinstance(self.found, Miss):
             self.count_miss(self.found)
+        self._outside.take_from(gm)
         self._quoted += users_text(gm)
         any_threads = torch._inductor.config.patch({"cpp.dynamic_threads": True})
         with (
@@ -128,6 +133,7 @@ class StoredGraph(Outcome):
             entry = Entry.record(
                 self._key, result, assumptions, self._place, self._quoted, self._ranks, any_threads
             )
+            self._outside.check(entry.body)
             entry = replace(entry, untimed=self.decisions.untimed)
             return entry.store_key(assumptions), entry
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torchext.bundle import Bundle
 from torchext.compiler.recipe import SAME_BUT_OPTIONS, SAME_NAME, Identity, Recipe
+from torchext.compiler.withholding import TORCHS, digested
 from torchext.errors import BundleError, PackError
 from torchext.job.journal import warn_once, was_missed
 from torchext.job.misses import (
@@ -87,10 +88,10 @@ def _compare(wanted: Identity, other: Identity) -> tuple[tuple[int, int], str, s
 
 def _differences(here: Mapping[str, Any], there: Mapping[str, Any]) -> list[str]:
     def shown(value: Any) -> str:
-        return "the default" if value is None else f"{value!s:.80}"
+        return "the default" if value is None else TORCHS.shown(str(value))[:80]
 
     return [
         f"{name} is {shown(here.get(name))} here, and was {shown(there.get(name))}"
         for name in dict.fromkeys([*here, *there])
-        if here.get(name) != there.get(name)
+        if digested(str(here.get(name))) != digested(str(there.get(name)))
     ]

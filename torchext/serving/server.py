@@ -16,7 +16,7 @@ from torchext.bundle import Bundle
 from torchext.compiler.codegen import Codegen, choose_codegen
 from torchext.compiler.ensuring import ensure
 from torchext.compiler.recipe import Recipe
-from torchext.compiler.request import KernelRequest, Unservable
+from torchext.compiler.request import GENERATED, KernelRequest, Unservable
 from torchext.errors import BundleError, StrictMiss, UnsupportedError
 from torchext.job import queue, stats
 from torchext.job.journal import note_miss, warn_once
@@ -29,7 +29,6 @@ from torchext.serving.triton_patches import stock_compile
 from torchext.store import Cache, Store
 from torchext.store.entry import KERNELS
 
-_GENERATED = "torch._inductor.runtime.compile_tasks."  # the modules of Inductor's kernels
 _compile_as_usual = stats.count_seconds("kernel")(stock_compile)
 
 
@@ -74,7 +73,7 @@ class KernelServer:
         name, processor = str(getattr(src, "name", src)), getattr(target, "arch", target)
         self._thread.was_stored = False
         # Triton notes the globals that it checks at each launch, and may refuse them. Inductor's are fixed.
-        if hasattr(src, "fn") and not str(src.fn.__module__).startswith(_GENERATED):
+        if hasattr(src, "fn") and not str(src.fn.__module__).startswith(GENERATED):
             src.hash()
         try:
             return self._serve(src, processor, options)

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from torchext import needs
+from torchext.compiler.withholding import TORCHS, digested
 from torchext.files import memory_file
 from torchext.graphs.cache import Hit, search
 from torchext.graphs.entry import Entry, Unstorable
@@ -109,9 +110,9 @@ class _CompiledModel(Outcome):
             if _source_digest(module) != digest:
                 return graph_miss(misses.OTHER_MODEL, f"the source of {module} has changed")
         for place, was in head["read"].items():
-            if (value := _describe(place, self._model)) != was:
+            if digested(value := _describe(place, self._model) or "missing") != digested(was):
                 shown = place.replace(_MODEL, "model").replace("._modules", "")
-                return graph_miss(misses.OTHER_MODEL, f"{shown} is {value or 'missing'} here, and was {was}")
+                return graph_miss(misses.OTHER_MODEL, f"{shown} is {value} here, and was {was}")
         with memory_file(saved) as path, Patches() as patches:
             # That compares the GPUs' brand names and Python's patch level. The key has all else.
             patches.set(private("_dynamo.package").SystemInfo, "check_compatibility", lambda *_: None)
@@ -137,7 +138,7 @@ class _CompiledModel(Outcome):
 
     def _note(self, places: Iterable[str]) -> None:
         described = {place: _describe(place, self._model) for place in set(places) if _MODEL in place}
-        self._read |= {place: text for place, text in described.items() if text}
+        self._read |= {place: TORCHS.withhold(text) for place, text in described.items() if text}
 
     def _store(self, path: Path) -> None:
         def record() -> tuple[str, Entry]:
@@ -149,7 +150,7 @@ class _CompiledModel(Outcome):
             modules = {each.module for each in self._model.aot_compiled_fn.source_info().inlined_sources}
             head = {"sources": {name: _source_digest(name) for name in modules}, "read": self._read}
             body = json.dumps(head, sort_keys=True).encode() + b"\n" + path.read_bytes()
-            return self._key.prefix + hash_of(head)[:32], Entry(self._key, None, {}, body)
+            return self._key.prefix + hash_of([head, "withheld"])[:32], Entry(self._key, None, {}, body)
 
         with suppress(OSError):
             path.unlink()  # one that did not load
