@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import string
 import sys
 import zipfile
@@ -101,6 +102,38 @@ def test_a_frame_binds_to_the_live_strings_and_misses_for_others(tmp_path, name)
         assert is_close(run(2, other.backend), run(2))
     assert (same.why, other.hits, "L['" in other.why) == ("", 0, True)
     assert leaks(files(store.cache.path) | {"misses": str(other.misses).encode()}, 1, 2) == []
+
+
+USES = """
+f"<{s}>" | f"{s!r:>40}" | s + "!" | "%s" % s | s.upper() | s[1:] | s.encode() | s.split("k") | (s, [s], {s})
+{s: 1} | frozenset([s]) | slice(s) | re.compile(s) | Kind(s) | ValueError(s) | lambda: s | sorted(table) | str(table)
+setattr(holder, s, x) | setattr(holder, "last", s) | table.pop(s) | table.update({s + "!": x}) | print(s) | [*vars(holder)]
+getattr(os, s, 0) | os.getenv(s) | Kind.ONLY.value | logger.name | logger is holder | path.name | pattern.pattern
+"""
+USING = """
+import enum, logging, os, pathlib, re, types
+Kind = enum.Enum("Kind", {"ONLY": (SECRET := os.environ["SECRET"])}, module=__name__)
+table, holder = {SECRET: 1}, types.SimpleNamespace(**{SECRET: 1})
+logger, path, pattern = logging.getLogger(SECRET), pathlib.Path(SECRET), re.compile(SECRET)
+def call(x, s): return x + 1, (%s)
+"""
+
+
+@needs_frames
+def test_no_use_of_a_string_stores_or_shows_it(tmp_path):
+    """Each has a function of its own, since one that is not stored would hide the others."""
+    store, said = Store.open([], tmp_path), {}
+    for use in re.split(r" \| |\n", USES.strip()):
+        for seed, role in ((1, Role.BUILD), (2, Role.VERIFY)):
+            with (
+                mock.patch.dict(os.environ, SECRET=(secret := plant(seed)[0][:20])),
+                imported(program=USING % use) as program,
+                serving(store, role) as seen,
+            ):
+                torch.compile(program.call, backend=seen.backend, options=LITE)(torch.ones(1), secret)
+            said[use, seed] = str([seen.traced, seen.misses]).encode()
+    assert leaks(files(tmp_path) | said, 1, 2) == []
+    assert len([*store.keys("frames/gfx942")]) > 15
 
 
 def test_a_build_takes_no_graph_that_was_stored_with_its_strings(tmp_path):

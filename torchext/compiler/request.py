@@ -114,6 +114,10 @@ class KernelRequest:
         given = fingerprint.strings.union(each for each in self.constants.values() if type(each) is str)
         self.withheld = {each for each in given if each not in words}
         specialisation = {name: words.withhold(text) for name, text in specialisation.items()}
+        if any(
+            len(each) > SHORT for each in self.withheld
+        ):  # so that no earlier recipe, which may hold it, is taken
+            source += " withheld"
         self.refuse_outside_strings(name := self._symbol())
         return Identity(name, triton_identity(), source, specialisation, self._variables, self._portable)
 

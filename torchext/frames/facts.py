@@ -46,7 +46,8 @@ _IN_WORDS = {
     r"^source\('(.*)'\)": r"the source of \1",
     r"^operator\('(.*?)'.*": r"the operator \1",
     r"^defined\(.*": "the list of globals and builtins that it found",
-    r"^(?:getattr\(module|by_name)\('(.*?)'\)?, '(.*?)'\)": r"\1.\2",
+    r"^getattr\(module\('(.*?)'\), '(\w+)'\)": r"G['__import_\1'].\2",
+    r"^by_name\('(.*?)', '(.*?)'\)": r"\1.\2",
 }
 
 
@@ -119,7 +120,7 @@ class Facts:
     def add(self, expression: str, how: str, parent: int = -1) -> int:
         """With `how` empty, it only leads to others."""
         value = self._evaluate(parent, expression)
-        self.facts.append((parent, expression, how, self._prints.words.withhold(self._text(how, value))))
+        self.facts.append((parent, expression, how, self._prints.withheld(self._text(how, value))))
         return len(self.facts) - 1
 
     def is_absent(self, number: int) -> bool:

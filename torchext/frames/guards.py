@@ -184,7 +184,7 @@ def _leaf(kind: str, args: Sequence[Any], value: Any, prints: Prints) -> Sequenc
     if kind == "equals_match" and prints.exact(args[0]) != prints.exact(value):
         raise Unstorable("a value changed while it was traced")
     if kind in _PRINTS:
-        return [prints.words.withhold(_PRINTS[kind](prints, value))]
+        return [prints.withheld(_PRINTS[kind](prints, value))]
     if kind == "tensor_match":
         return (
             prints.of_class(args[6]),

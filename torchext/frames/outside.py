@@ -14,7 +14,7 @@ from torchext.compiler.withholding import QUOTED, Text, Words, digest_of
 from torchext.graphs.entry import Unstorable
 
 _PARTS = re.compile(rf"{QUOTED.pattern}|(?<=\.)\w+")
-_IS_CODE = re.compile(r"\b[LG]\[|\(_\)|^(by_name|getattr)\(")  # a guard's source or test, or a fact
+_IS_CODE = re.compile(r'^(?!\{").*(\b[LG]\[|\(_\))')  # a guard's source or test, or a fact; not JSON
 
 
 class Outside:
@@ -43,7 +43,7 @@ class Outside:
     def pieces(self, code: str) -> list[Any]:
         """Its text, and for each outside string in it the number, and whether that is quoted."""
         found, end = list[Any](), 0
-        for part in _PARTS.finditer(code) if _IS_CODE.search(code) else ():
+        for part in (_PARTS if _IS_CODE.search(code) else QUOTED).finditer(code):
             is_quoted = part[0] in self._spelt
             if (number := self.number(self._spelt.get(part[0], part[0]))) is not None:
                 found += code[end : part.start()], (number, is_quoted)

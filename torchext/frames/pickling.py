@@ -70,6 +70,8 @@ def dumps(
 
         def reducer_override(self, value: Any) -> Any:
             """A copy of any other object could be told from the original."""
+            if isinstance(value, enum.Enum) and value.name in type(value).__members__:
+                return getattr, (type(value), value.name)  # not by its value, which may be any string
             is_named = isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | enum.Enum)
             if is_named or type(value) in (*PLAIN, slice, torch.device):
                 return NotImplemented

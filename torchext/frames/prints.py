@@ -36,6 +36,7 @@ _CODE += ("argcount", "posonlyargcount", "kwonlyargcount")  # type: ignore[assig
 _NOTES = re.compile(r"__(doc|slotnames|annot\w+|firstlineno|dict|weakref)__|_abc_impl|___needs_generation\w+")
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _DEPTH = 6
+_NAMED = re.compile(r"(the \w*(?:Logger|ContextVar)) .*")
 _codes: dict[int, tuple[types.CodeType, str]] = {}
 
 
@@ -70,14 +71,29 @@ class Prints:
         self.codes: dict[int, types.CodeType] = {}  # all that a text has covered
         self.checks = 0  # that have passed
         self.words = TORCHS  # those that a miss may show
+        self._bare: set[str] = set()  # texts that have a string without its quotes
 
     def expect(self, place: str, here: object, stored: object) -> None:
-        if here != stored and not (type(here) is type(stored) is str and digested(here) == digested(stored)):
-            place = re.sub(r"\._(modules|parameters|buffers)|G\['__import_(\w+)'\]", r"\2", place)
-            name, was = (self.words.shown(str(each)).partition("#")[0] for each in (here, stored))
+        if here != stored and not (
+            type(here) is str and digested(self._quoted(here)) == digested(str(stored))
+        ):
+            place = re.sub(
+                r"\._(modules|parameters|buffers)|G\['__import_([\w.]+)'\]", r"\2", self.words.shown(place)
+            )
+            name, was = (
+                _NAMED.sub(r"\1", self.words.shown(str(each)).partition("#")[0]) for each in (here, stored)
+            )
             change = f"is {name[:200]} here, and was {was[:200]}" if name != was else f"({name}) has changed"
             raise Stale(f"{place.replace('_dot_', '.')} {change}")
         self.checks += 1
+
+    def withheld(self, text: str) -> str:
+        """As it is stored."""
+        return self.words.withhold(self._quoted(text))
+
+    def _quoted(self, text: str) -> str:
+        bare = "|".join(map(re.escape, sorted(self._bare, key=len, reverse=True)))
+        return re.sub(bare, lambda found: repr(found[0]), text) if bare else text
 
     def exact(self, value: Any) -> str:
         """For an object that Dynamo takes as a constant, and so reads without guards."""
@@ -123,7 +139,8 @@ class Prints:
         if isinstance(value, types.ModuleType):
             return f"the module {value.__name__}"
         if kind is contextvars.ContextVar or isinstance(value, logging.Logger):
-            return f"the {kind.__name__} {value.name}"
+            self._bare.add(text := f"the {kind.__name__} {value.name}")
+            return text
         if depth > _DEPTH:
             return f"a {name_of(kind)}"
         inner = functools.partial(self.outline, depth=depth + 1)

@@ -6,6 +6,8 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
+import torch
+
 from torchext.compiler.withholding import Words, digest_of
 from torchext.frames import pickling
 from torchext.frames.facts import Facts, place_of
@@ -96,7 +98,9 @@ class Recording:
         # The pickle's own words, and Dynamo's names for globals, are no more from outside than the code's.
         codes = [self._code, *output.traced, pickling.dumps.__code__]
         classes = reads.class_names()
-        self.words = prints.words = words = Words(codes, [*installed, *output.imports, *classes])
+        self.words = prints.words = words = Words(
+            codes, [*installed, *output.imports, *classes, torch.__version__]
+        )
         root = guarded.guard_manager.root
         steps = self._tape.steps(root, self._local, self._module, prints)
 

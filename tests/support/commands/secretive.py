@@ -80,7 +80,11 @@ def of_a_config(x, config):
 
 def of_a_batch(x, batch, absent):
     total = sum(value.sum() for value in batch.values() if isinstance(value, torch.Tensor))
-    return x * total + len(batch["text"][0]) + (absent in batch) + batch.get(absent[1:], 0), dict(batch)
+    return x * total + len(batch["text"][0]) + (absent in batch), dict(batch)
+
+
+def by_a_derived_key(x, table, text):
+    return x + table.get(text[1:], 0)
 
 
 def of_attributes(x, holder, name):
@@ -139,6 +143,7 @@ def calls(planted):
     yield of_a_batch, {take(): ones, "text": [take()]}, take()
     yield of_attributes, types.SimpleNamespace(**{(name := take()): ones, take(): 1}), name
     yield across_a_break, take()
+    yield by_a_derived_key, {}, take()
     yield derived, take()
     yield derived_across_a_break, take()
     yield asserting, take()
