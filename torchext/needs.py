@@ -181,6 +181,7 @@ GRAPHS = Feature(
     torch._subclasses: FakeTensor FakeTensorMode.dispatch(func, types, args, kwargs) fake_tensor.is_fake
     torch: _guards.tracing _guards.TracingContext.try_get _ops.OpOverload _prims_common.clone_preserve_strides
     torch._C: _DisableAutocast _autograd._get_current_graph_task_keep_graph
+    torch._guards: Source
     """,
     for_strict=True,
 )

@@ -12,11 +12,16 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
+import triton.language as tl
+from triton.compiler import ASTSource
 
 from support import tools
 from support.fake_hip import MI300X
 from support.frames import LITE, imported, is_close, needs_frames, outcome, serving
 from support.node import RocmNode
+from torchext.compiler.frontend import recipe_of
+from torchext.compiler.request import KernelRequest, Unservable
 from torchext.compiler.withholding import Words, digested
 from torchext.graphs.entry import Entry
 from torchext.inductor.role import Role
@@ -106,9 +111,10 @@ def test_a_frame_binds_to_the_live_strings_and_misses_for_others(tmp_path, name)
 
 USES = """
 f"<{s}>" | f"{s!r:>40}" | s + "!" | "%s" % s | s.upper() | s[1:] | s.encode() | s.split("k") | (s, [s], {s})
-{s: 1} | frozenset([s]) | slice(s) | re.compile(s) | Kind(s) | ValueError(s) | lambda: s | sorted(table) | str(table)
-setattr(holder, s, x) | setattr(holder, "last", s) | table.pop(s) | table.update({s + "!": x}) | print(s) | [*vars(holder)]
-getattr(os, s, 0) | os.getenv(s) | Kind.ONLY.value | logger.name | logger is holder | path.name | pattern.pattern
+{s: 1} | frozenset([s]) | slice(s) | re.compile(s) | Kind(s) | ValueError(s) | lambda: s
+sorted(table) | str(table) | print(s) | [*vars(holder)] | path.name | pattern.pattern
+setattr(holder, s, x) | setattr(holder, "last", s) | table.pop(s) | table.update({s + "!": x})
+getattr(os, s, 0) | os.getenv(s) | Kind.ONLY.value | logger.name | logger is holder
 """
 USING = """
 import enum, logging, os, pathlib, re, types
@@ -134,6 +140,21 @@ def test_no_use_of_a_string_stores_or_shows_it(tmp_path):
             said[use, seed] = str([seen.traced, seen.misses]).encode()
     assert leaks(files(tmp_path) | said, 1, 2) == []
     assert len([*store.keys("frames/gfx942")]) > 15
+
+
+@triton.jit
+def announces(pointer, PREFIX: tl.constexpr):
+    tl.device_print(PREFIX, tl.load(pointer))
+
+
+def test_a_kernel_prints_only_what_is_in_the_source():
+    def recipe(prefix):
+        source = ASTSource(announces, {"pointer": "*fp32", "PREFIX": "constexpr"}, {"PREFIX": prefix})
+        return recipe_of(KernelRequest(source, "gfx942", {}))
+
+    assert "the loss so far" in recipe("the loss so far").sources["gfx942"]
+    with pytest.raises(Unservable, match="a string from outside the source"):
+        recipe(plant(1)[0][:20])
 
 
 def test_a_build_takes_no_graph_that_was_stored_with_its_strings(tmp_path):

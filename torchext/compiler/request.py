@@ -81,8 +81,8 @@ class KernelRequest:
             words = Words(each for each, module in callers if GENERATED not in str(module.get("__name__")))
             if not all(map(words.is_in_source, found)):
                 raise Unservable(
-                    f"{self.src.fn.__name__} would hold a string that is not in the source, and may be a secret",
-                    hint="write that constexpr as a literal, or keep it out of messages and the kernel's name",
+                    f"{self.src.fn.__name__} would hold a string from outside the source",
+                    hint="it may be a secret: keep that constexpr out of messages and the kernel's name",
                 )
 
     def _assumptions(self, path: tuple[int, ...]) -> str:

@@ -26,6 +26,7 @@ _OPTIONS = """
     same valid nearest exact linear bilinear bicubic trilinear area left right forward backward ortho fro nuc
     ieee tf32 tf32x3 highest high medium bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64
     ATEN TRITON CPP CK Ck DEFAULT EXHAUSTIVE triton cpp
+    recompute fallback_to_eager user_cache_hash user_visible_output_idxs original_output_strides
     _modules _parameters _buffers _data _base cell_contents data grad size stride storage_offset item
 """.split()  # noqa: SIM905
 SHORT = 7  # characters. To find a string that is no longer in some code may be chance.
@@ -143,7 +144,7 @@ def _literals(value: Any) -> Iterator[str]:
     if isinstance(value, Text):
         yield _decoded(value)
     elif isinstance(value, types.CodeType | tuple | frozenset):
-        for each in getattr(value, "co_consts", value):
+        for each in value.co_consts if isinstance(value, types.CodeType) else value:
             yield from _literals(each)
 
 

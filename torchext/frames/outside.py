@@ -18,7 +18,7 @@ _IS_CODE = re.compile(r'^(?!\{").*(\b[LG]\[|\(_\))')  # a guard's source or test
 
 
 class Outside:
-    """`met` has each string that the trace met, and `places` expressions for what it read, with the values."""
+    """`met` has each string of the trace, and `places` an expression and a value for each read."""
 
     def __init__(self, met: Collection[Any], words: Words, places: Iterable[tuple[str, Any]]) -> None:
         self._met, self._words, self._places = {*met}, words, places

@@ -7,7 +7,9 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from torchext.compiler.withholding import TORCHS, Words
+from torchext.compiler.withholding import TORCHS, WITHHELD, Words, digest_of
+
+ANNOTATION = "the annotation "  # begins an option's name, and a program chooses the rest
 
 
 class Input(NamedTuple):
@@ -49,7 +51,13 @@ class GraphKey:
 
     def withheld(self, words: Words) -> "GraphKey":
         """As it is stored."""
-        options = {name: TORCHS.withhold(text) for name, text in self.options.items()}
+
+        def shown(name: str) -> str:
+            label = name.removeprefix(ANNOTATION)
+            is_kept = label == name or label in words or WITHHELD.fullmatch(label)
+            return name if is_kept else ANNOTATION + digest_of(label)
+
+        options = {shown(name): TORCHS.withhold(text) for name, text in self.options.items()}
         described = [each._replace(name=words.withhold(each.name)) for each in self.described]
         return replace(self, options=options, described=described, clear_digest=self.digest)
 

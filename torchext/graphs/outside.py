@@ -7,8 +7,6 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-import torch
-
 from torchext.compiler.fingerprint import Opaque
 from torchext.compiler.withholding import SHORT, Words
 from torchext.graphs import inspection
@@ -32,7 +30,7 @@ class OutsideStrings:
             [*inspection.traced_code(), *(code for each in targets for code in _python_of(each))]
         )
         self._given = {each for node in nodes for each in _strings((node.args, node.kwargs))}
-        self._given |= {each for node in nodes for each in _strings(node.meta.get("custom"))}
+        self._given |= {each for node in nodes for each in _strings([*node.meta.get("custom", {}).items()])}
         inputs = gm.graph.find_nodes(op="placeholder")
         self._inputs = dict(zip(inspection.input_names(gm), (node.name for node in inputs), strict=True))
         self._taker: Any = None  # an operator or a kernel that is called with one
@@ -51,6 +49,14 @@ class OutsideStrings:
                 elif not _is_torchs_message(text):
                     node.args = tuple(_MESSAGE if each is text else each for each in node.args)
                     node.graph.owning_module.recompile()
+
+    def left_out_of(self, error: object) -> str:
+        """An error's message, which may have one without quotes."""
+        message = str(error)
+        for text in sorted(map(str, self._given), key=len, reverse=True):
+            if len(text) > SHORT and text in message and text not in self.words:
+                message = message.replace(text, "<text>")
+        return message
 
     def check(self, body: bytes) -> None:
         """Raises `Unstorable` if that pickle holds one."""

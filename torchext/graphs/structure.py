@@ -11,6 +11,7 @@ import torch
 
 from torchext.compiler.fingerprint import Opaque
 from torchext.graphs.description import Description, custom_overloads, is_foreign, unspecialised
+from torchext.graphs.head import ANNOTATION
 from torchext.graphs.inspection import all_nodes
 from torchext.needs import private
 
@@ -63,7 +64,7 @@ class Structure:
         for name, value in (notes | node.meta.get("custom", {})).items():
             if name != "call_id":  # a counter of this process
                 text = f"{self._numbers[node]} {self._value(value)}"
-                self._add(f"the annotation {name}", text, is_unaided=name == "fallback_to_eager")
+                self._add(f"{ANNOTATION}{name}", text, is_unaided=name == "fallback_to_eager")
         return f"{node.op} {target} {self._value(args)} {self._value(kwargs)}"
 
     def _held(self, value: Any, modules: dict[Any, int]) -> str:

@@ -107,7 +107,8 @@ class Compilation:
             # Inductor compiles a backward when it is called, so a program that never does must run.
             if self._stage != "backward":
                 raise
-            self._whole.refuse(f"its backward does not compile: {str(error).strip().splitlines()[0]}")
+            why = self._outside.left_out_of(error).strip().splitlines()[0]
+            self._whole.refuse(f"its backward does not compile: {why}")
         else:
             if self._stage == "forward" and isinstance(miss := self._whole.found, Miss):
                 self._whole.refuse(miss.detail if miss.reason == UNSTORABLE else "torch made no entry for it")
@@ -130,7 +131,7 @@ class Compilation:
         return self._whole.make_key(details, pickler, self._names)
 
     def _no_key(self, error: Exception) -> None:
-        self._whole.found = _unstorable(error)
+        self._whole.found = self._unstorable(error)
         self._may_compile()
         if not isinstance(error, Unstorable) and needs.LOWERED_GRAPHS.is_available():
             self._stage = "lowered"
@@ -183,7 +184,7 @@ class Compilation:
         try:
             stored.make_key(*half.details(self._place.device), inspection.lowered_names(half.gm, self._names))
         except Exception as error:
-            stored.found = _unstorable(error)
+            stored.found = self._unstorable(error)
         else:
             with suppress(Exception):  # it is counted as a miss below, or raised as the GPU's fault
                 if (graph := stored.look_up(half.holds)) is not None:
@@ -212,9 +213,8 @@ class Compilation:
         if self._place.device is not None and not self._strict:
             self._torch.start_compile_processes()
 
-
-def _unstorable(error: Exception) -> Miss:
-    why = " ".join(str(error).split()) or type(error).__name__
-    return graph_miss(
-        UNSTORABLE, f"its key would have to describe {why}" if isinstance(error, Opaque) else why
-    )
+    def _unstorable(self, error: Exception) -> Miss:
+        why = " ".join(self._outside.left_out_of(error).split()) or type(error).__name__
+        return graph_miss(
+            UNSTORABLE, f"its key would have to describe {why}" if isinstance(error, Opaque) else why
+        )

@@ -92,7 +92,7 @@ def of_attributes(x, holder, name):
 
 
 def across_a_break(x, text):
-    with torch.profiler.record_function(text), torch.fx.traceback.annotate({"note": text}):
+    with torch.profiler.record_function(text), torch.fx.traceback.annotate({"note": text, text: 1}):
         x = x.sin()
     torch._dynamo.graph_break()
     return x * len(text)
