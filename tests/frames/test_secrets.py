@@ -188,4 +188,9 @@ def test_only_words_of_the_code_are_shown(text, shown):
     words = Words([compile("x.layers, 'experts'", "<code>", "eval")])
     assert words.shown(text) == (shown or text)
     assert words.withhold(words.withhold(text)) == words.withhold(text)
-    assert digested(repr(text)) != digested(repr(text + " "))
+    assert digested(words.withhold(repr([text]))) == digested(repr([text]))
+
+
+def test_a_part_of_a_word_is_in_the_source():
+    words = Words([compile("x.decoder_width", "<code>", "eval")])
+    assert [words.is_in_source(each) for each in ("width", "height")] == [True, False]

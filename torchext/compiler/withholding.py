@@ -63,7 +63,12 @@ class Words:
 
     def is_in_source(self, text: Text) -> bool:
         """Anywhere in those files. That may be a token, so it is only for what cannot do with a digest."""
-        return text in self or _is_made_of(_decoded(text), self._with_literals)
+        word = _decoded(text)
+        return (
+            text in self
+            or _is_made_of(word, self._with_literals)
+            or any(word in each for each in self._with_literals)  # as by `name.removeprefix("decoder_")`
+        )
 
     def withhold(self, text: str) -> str:
         """With a digest for each other string that `text` quotes, or that a place has as an attribute."""
