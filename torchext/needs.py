@@ -255,7 +255,7 @@ VIRTUAL_GPU = Feature(
     torch._inductor.compile_fx: cudagraphify(model)
     torch._inductor: list_mode_options codecache.torch_key runtime.hints.DeviceProperties
     torch._inductor.runtime.benchmarking: benchmarker.benchmark_gpu
-    torch._inductor.runtime.triton_compat: triton_key
+    triton.runtime.cache: triton_key
     torch._inductor.runtime.triton_helpers: set_driver_to_gpu
     torch._inductor.runtime.triton_heuristics: CachingAutotuner.run CachingAutotuner._precompile_config
     torch._inductor.runtime.triton_heuristics: CachingAutotuner.precompile(static_triton_bundle_key)

@@ -68,6 +68,15 @@ int name_of(int directory, char* path) {
   return 0;
 }
 
+// Python's imports walk the same directories thousands of times, and the command cannot change the user's.
+static mode_t users_mode(const char* path) {
+  static _Thread_local char known[PATH_MAX];
+  if (is_under(known, path)) return S_IFDIR | 0755;
+  mode_t mode = mode_of(path);
+  if (S_ISDIR(mode) && path[1]) strcpy(known, path);
+  return mode;
+}
+
 // Fills in what is at `path`. Returns its layer if that has nothing at or below it, to pass as `empty`.
 static const char* look(Place* place, const char* empty) {
   const char *path = *place->path ? place->path : "/", *layer = place->layer = layer_of(path);
@@ -77,7 +86,7 @@ static const char* look(Place* place, const char* empty) {
     in_layer(place->real, layer, "/new", path);
     made = mode_of(place->real);
   }
-  mode_t own = S_ISREG(gone) ? 0 : mode_of(path);
+  mode_t own = S_ISREG(gone) ? 0 : layer ? users_mode(path) : mode_of(path);
   place->mode = made ?: own;
   place->covers = layer && own;
   place->is_users = place->covers && !made;
@@ -91,7 +100,7 @@ int locate(int directory, const char* path, bool follow, Place* place) {
   if (!path || !*path) return fail(path ? ENOENT : EFAULT);
   if ((*path != '/' && name_of(directory, text)) || in_layer(rest, text, "/", path)) return -1;
   place->path[0] = place->is_orphan = place->is_kernels = 0;
-  look(place, layer_of("/"));
+  place->mode = S_IFDIR;
   const char* empty = NULL;
   int links = 0;
   for (char* next = rest; *(next += strspn(next, "/"));) {
@@ -125,7 +134,7 @@ int locate(int directory, const char* path, bool follow, Place* place) {
       empty = look(place, NULL);
     }
   }
-  if (!*place->path) strcpy(place->path, "/");
+  if (!*place->path) look(place, layer_of("/")), strcpy(place->path, "/");
   return 0;
 }
 

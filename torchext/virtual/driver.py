@@ -1,6 +1,11 @@
 """Patch group: Triton's active driver describes the profile, loads by reading, and launches nothing."""
 
+import fcntl
+import functools
+import hashlib
+import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +17,8 @@ from triton.backends.driver import GPUDriver
 from torchext.patching import Patches, expect
 from torchext.processes import send
 from torchext.targets import Profile
-from torchext.virtual import memory
+from torchext.targets.installed import triton_identity
+from torchext.virtual import memory, messages
 from torchext.virtual.properties import current_properties
 from torchext.virtual.stand_ins import GUESSED_TIME
 
@@ -71,11 +77,27 @@ class VirtualDriver(HIPDriver):  # type: ignore[misc]
         return _benchmark
 
 
+def _once_a_build(triton_key: Callable[[], str]) -> Callable[[], str]:
+    """It reads all of libtriton, so the first run to get here does it for the others."""
+
+    @functools.cache
+    def shared() -> str:
+        name = f"triton-{hashlib.sha256(triton_identity().encode()).hexdigest()}"
+        with open(Path(os.environ[messages.ASSIGNMENT]).parents[1] / name, "a+") as file:
+            fcntl.lockf(file, fcntl.LOCK_EX)
+            if not (key := os.pread(file.fileno(), 1 << 20, 0).decode()):
+                file.write(key := triton_key())
+            return key
+
+    return shared
+
+
 def install(patches: Patches) -> None:
     # Triton's NVIDIA driver may look for the hardware itself, and Inductor takes the first that is active.
     for name, backend in backends.items():
         patches.set(backend.driver, "is_active", staticmethod(lambda active=name == "amd": active))
     driver = VirtualDriver()
+    patches.wrap(triton.runtime.cache, "triton_key", _once_a_build)
     patches.set(triton.runtime.driver, "_default", driver)
     patches.set(triton.runtime.driver, "_active", driver)
 
