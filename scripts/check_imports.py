@@ -15,6 +15,7 @@ LAYERS = (
         "patching",
         "files",
         "redaction",
+        "observation",
         "_imports",
         "processes",
         "sandbox",
