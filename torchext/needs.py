@@ -182,6 +182,10 @@ GRAPHS = Feature(
     torch: _guards.tracing _guards.TracingContext.try_get _ops.OpOverload _prims_common.clone_preserve_strides
     torch._C: _DisableAutocast _autograd._get_current_graph_task_keep_graph
     torch._guards: Source
+    torch._C: _VariableFunctions
+    torch.library: _impls
+    torch.fx.node: _side_effectful_functions
+    torch._decomp: meta_table
     """,
     for_strict=True,
 )
@@ -256,6 +260,7 @@ VIRTUAL_GPU = Feature(
     torch._inductor: list_mode_options codecache.torch_key runtime.hints.DeviceProperties
     torch._inductor.runtime.benchmarking: benchmarker.benchmark_gpu
     triton.runtime.cache: triton_key
+    torch._inductor.graph: GraphLowering._compile_to_module_lines
     torch._inductor.runtime.triton_helpers: set_driver_to_gpu
     torch._inductor.runtime.triton_heuristics: CachingAutotuner.run CachingAutotuner._precompile_config
     torch._inductor.runtime.triton_heuristics: CachingAutotuner.precompile(static_triton_bundle_key)

@@ -12,10 +12,10 @@ from typing import Any
 _STOCK = frozenset(
     {"torch", "torchgen", "functorch", "torchext", "triton", "sympy", "mpmath", "numpy", "optree"}
 )
-_STOCK |= {"networkx", "jinja2", "markupsafe", "filelock", "fsspec", "typing_extensions", "packaging"}
+_STOCK |= {"networkx", "jinja2", "markupsafe", "filelock", "fsspec", "typing_extensions", "packaging", "tqdm"}
 # They call others' code, which shapes nothing.
-_ASIDE = ("importlib", "_frozen_importlib", "_frozen_importlib_external", "logging", "warnings", "weakref")
-_ASIDE += ("_py_warnings", "traceback", "linecache")
+_ASIDE = {"importlib", "_frozen_importlib", "_frozen_importlib_external", "logging", "warnings", "weakref"}
+_ASIDE |= {"_py_warnings", "traceback", "linecache"}
 _TOOL = 4  # of sys.monitoring's, one that has no customary owner
 _thread = threading.local()
 
@@ -39,7 +39,8 @@ def is_stock(package: str) -> bool:
 
 
 def _is_pythons(package: str) -> bool:
-    return package in sys.stdlib_module_names or package.startswith("namedtuple_")
+    """Or no module's, as the wrappers are that torch writes as it goes."""
+    return package in sys.stdlib_module_names or package == "None" or package.startswith("namedtuple_")
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import Any
 from torchext import settings
 from torchext.building import commands
 from torchext.building.report import RunReport
+from torchext.job.misses import NOT_AS_FRESH, NOT_COMPARED
 from torchext.job.stats import Stats
 from torchext.progress import Progress
 from torchext.runners.servers import variables_for
@@ -66,26 +67,35 @@ def start_from(
         if isinstance(graphs, int):
             shown.update(f"graphs looked up for {profile.name}", graphs)
 
-    def variables(profile: Profile) -> dict[str, str]:
-        return {**variables_for(command.words, profile), **_ENVIRONMENT}
+    def start(profiles: Sequence[Profile], **more: str) -> list[Start]:
+        clusters, _ = run_command(
+            command,
+            profiles,
+            partial(commands.look_up, os.path.abspath(pack.path)),
+            access=access or Access(),
+            on_message=show,
+            variables=lambda profile: {**variables_for(command.words, profile), **_ENVIRONMENT, **more},
+            progress=shown,
+            is_gate=True,
+        )
+        return list(map(_start_of, clusters))
 
     for profile in profiles:
         show(profile, 0)
-    serve = partial(commands.look_up, os.path.abspath(pack.path))
-    clusters, _ = run_command(
-        command,
-        profiles,
-        serve,
-        access=access or Access(),
-        on_message=show,
-        variables=variables,
-        progress=shown,
-        is_gate=True,
-    )
-    return list(map(_start_of, clusters))
+    if not (seed := os.environ.get("PYTHONHASHSEED", "")).isdecimal():  # then each process draws its own
+        return start(profiles)
+    # The nodes may keep that seed, so what misses under another is tried again.
+    starts = start(profiles, PYTHONHASHSEED=str((int(seed) + 1) % (1 << 32)))
+    again = [each.profile for each in starts if {miss.reason for miss in each.stats.details} - {NOT_AS_FRESH}]
+    pinned = {each.profile: each for each in (start(again) if again else ())}
+    return [pinned.get(each.profile, each) for each in starts]
 
 
 def _start_of(cluster: Cluster) -> Start:
     run = RunReport.of(cluster)
-    counts = Stats.of(event for each in cluster.runs.values() for event in each.events)
-    return Start(cluster.profile, counts, (*cluster.notes, *filter(None, [run.omission])), run)
+    events = [event for each in cluster.runs.values() for event in each.events]
+    notes = [*cluster.notes, *filter(None, [run.omission])]
+    if names := sorted({event[1] for event in events if event[0] == NOT_COMPARED}):
+        why = "a GPU or an earlier torchext made its entry, or a build did for other sizes"
+        notes.append(f"whether {', '.join(names)} is as a fresh compile, since {why}")
+    return Start(cluster.profile, Stats.of(events), tuple(notes), run)

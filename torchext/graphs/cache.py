@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from torchext.graphs import layouts, released_keys
+from torchext.graphs import layouts, released_keys, replacements, storages
+from torchext.graphs.dependencies import first_changed
 from torchext.graphs.differences import in_words
 from torchext.graphs.entry import Entry
 from torchext.graphs.head import GraphKey, hash_of
@@ -32,10 +33,12 @@ def find(
     released: Callable[[], GraphKey | None],
     place: Place,
     holds: Callable[[str], bool],
+    doubts: Callable[[Any], bool],
 ) -> Hit | Miss:
     """The first entry that serves `place` and whose guards `holds`, or why there is none.
 
-    `earlier` and `released` give the keys that earlier packs have for this graph, the first ones last.
+    `earlier` and `released` give the keys that earlier packs have for this graph, the first ones last. Their
+    entries do not list what they depend on, so one is left if `doubts` says that its result may be wrong.
     """
 
     def forms() -> Iterator[GraphKey]:
@@ -45,13 +48,13 @@ def find(
             if first := released():
                 yield from released_keys.spellings(first, place.profiles)
 
-    found = search(store, key, forms(), place, partial(_open, key, place, holds))
+    found = search(store, key, forms(), place, partial(_open, key, place, holds, doubts))
     return found or explain(key, earlier, released, store, place.kind)
 
 
 def find_again(store: Store, key: GraphKey, guards: str | None, place: Place) -> Hit | Miss | None:
     """A graph whose key is known from a frame. That has `guards` among its own, and can check no others."""
-    return search(store, key, [key], place, partial(_open, key, place, lambda others: others == guards))
+    return search(store, key, [key], place, partial(_open, key, place, lambda others: others == guards, bool))
 
 
 def search(
@@ -67,7 +70,7 @@ def search(
         for name in store.keys(place.kind, form.prefix):
             for data in store.find(place.kind, name):
                 if (entry := Entry.from_bytes(data)) and entry.key.digest == form.digest:
-                    if place.is_for_a_pack and not entry.key.clear_digest:
+                    if place.is_for_a_pack and entry.depends is None:
                         continue
                     result = open_entry(name, entry)
                 else:
@@ -91,7 +94,14 @@ def why_key(key: GraphKey) -> str:
     return hash_of(["why", key.digest])
 
 
-def _open(key: GraphKey, place: Place, holds: Callable[[str], bool], name: str, entry: Entry) -> Hit | Miss:
+def _open(
+    key: GraphKey,
+    place: Place,
+    holds: Callable[[str], bool],
+    doubts: Callable[[Any], bool],
+    name: str,
+    entry: Entry,
+) -> Hit | Miss:
     if not entry.key.stage and released_keys.is_unsafe(entry.body):
         return graph_miss(misses.NEVER_SEEN, released_keys.TOO_OLD)
     for what, here, stored in entry.unmet_conditions(place):
@@ -106,6 +116,10 @@ def _open(key: GraphKey, place: Place, holds: Callable[[str], bool], name: str, 
         if is_fault_of_gpu(error):
             raise
         return graph_miss(misses.DAMAGED, f"its entry cannot be read: {type(error).__name__}: {error}")
+    if entry.depends is None and doubts(result):
+        return graph_miss(misses.NEVER_SEEN, released_keys.TOO_OLD)
+    if key.stage == "graph" and storages.matters(key, result.runtime_metadata):
+        return graph_miss(misses.OTHER_INPUT, "inputs that it changes or returns share a storage here")
     if ATTENTION_LIBRARY in key.options.keys() - entry.key.options.keys() and any(
         "attention" in each.operator for each in assumptions
     ):
@@ -114,4 +128,9 @@ def _open(key: GraphKey, place: Place, holds: Callable[[str], bool], name: str, 
         )
     if wrong := layouts.first_wrong(assumptions):
         return graph_miss(misses.OTHER_LAYOUT, wrong)
+    compilers = replacements.INDUCTOR + (replacements.TRACERS if key.stage == "graph" else ())
+    if entry.depends is not None and (
+        change := first_changed(entry.depends, replacements.in_the_compilers(compilers))
+    ):
+        return graph_miss(misses.OTHER_MODEL, change)
     return Hit(name, result, entry)

@@ -4,15 +4,20 @@ Torch's key has only the name of a custom operator, and so misses its backward f
 """
 
 import functools
+import inspect
+import site
 import sys
 import types
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 
 from torchext.compiler.fingerprint import Fingerprint, Opaque
 from torchext.needs import private
+from torchext.targets.installed import file_digest
 
 _TORCHS_OPERATORS = (
     *("aten", "prim", "prims", "higher_order", "inductor", "inductor_prims", "rngprims", "debugprims"),
@@ -31,6 +36,7 @@ TRANSFORMS = {
     "vmap": ("FuncTorchBatched",),
     "autograd": ("Autograd", "AutogradCUDA", "AutogradCPU"),
 }
+_accounted = ContextVar[set[types.CodeType]]("accounted")
 
 
 def is_foreign(function: Any) -> bool:
@@ -101,6 +107,10 @@ class Description(Fingerprint):
             return f"{value.__code__.co_name} {self._describe(cells)}"
         return super()._compound(value, kind)
 
+    def _python_function(self, function: Any) -> str:
+        account_for(function)
+        return super()._python_function(function)
+
     def _operator(self, operator: Any) -> str:
         if not _is_torchs(type(operator).__module__):
             raise Opaque(f"the higher-order operator {operator}")
@@ -133,6 +143,47 @@ def users_code(value: Any) -> str | None:
     """The description of a function in a setting, of which a pickle would hold only the name."""
     is_users = is_foreign(value) and str(value.__module__).partition(".")[0] not in sys.stdlib_module_names
     return Description().describe(value) if is_users else None
+
+
+def described_or_versioned(function: Any) -> str:
+    """For what no later form of a graph shows. Its package's version may stand for one that is `Opaque`."""
+    try:
+        return Description().describe(function)
+    except Opaque:
+        home = getattr(function, "__globals__", {}).get("__name__") or getattr(function, "__module__", "")
+        version = getattr(sys.modules.get(home.partition(".")[0]), "__version__", None)
+        if not version or home.startswith("unittest"):
+            raise
+        account_for(function)
+        name, path = (
+            getattr(function, "__qualname__", type(function).__qualname__),
+            inspect.getfile(sys.modules[home]),
+        )
+        is_installed = path.startswith(tuple(site.getsitepackages()))
+        return f"{name} {version}" + ("" if is_installed else f" {file_digest(path).hex()}")
+
+
+def account_for(value: Any) -> None:
+    """Something that is stored stands for this function, or for this object's methods."""
+    members = (
+        [value]
+        if inspect.isfunction(value)
+        else [m for kind in type(value).__mro__ for m in vars(kind).values()]
+    )
+    codes = [each.__code__ for each in members if inspect.isfunction(each)]
+    for code in codes:
+        codes += filter(inspect.iscode, code.co_consts)
+    _accounted.get(set()).update(codes)
+
+
+@contextmanager
+def accounting(codes: set[types.CodeType]) -> Iterator[None]:
+    """`codes` gains all that is described or accounted for meanwhile."""
+    token = _accounted.set(codes)
+    try:
+        yield
+    finally:
+        _accounted.reset(token)
 
 
 def foreign_part(function: Any) -> Any:

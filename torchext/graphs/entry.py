@@ -24,6 +24,7 @@ from torchext.graphs.structure import is_the_gpu
 from torchext.needs import private
 
 _FORMAT = 1
+_OPTIONAL = ("untimed", "depends", "hints")
 _KERNEL_PATH = re.compile(r"^(\s*# kernel path:).*", re.MULTILINE)
 # Text for logs only. It quotes the model's source and the environment of the process that compiled it.
 _LOGS_OF_ENTRY = ("aot_joint_graph_str", "aot_forward_graph_str", "aot_backward_graph_str")
@@ -61,6 +62,8 @@ class Entry:
     body: bytes
     untimed: Mapping[str, str] | None = None  # the decisions left open, by their keys, if that is known
     name: str = ""  # of the function that it was first made for; only people read it
+    depends: Mapping[str, str] | None = None  # see `dependencies`; earlier entries have none
+    hints: Sequence[int] | None = None  # the sizes that a build compiled it for; a node's entry has none
 
     @classmethod
     def record(
@@ -78,7 +81,7 @@ class Entry:
         `quoted` is the user's text in its code, and `ranks` are those that the compiler asked for.
         """
         result = _for_storage(result)
-        code = "\n".join(graph.source_code for graph in _graphs(result))
+        code = "\n".join(graph.source_code for graph in graphs_in(result))
         if private("_inductor.runtime.cache_dir_utils").cache_dir() in code:
             raise Unstorable("its code names files in Inductor's cache directory, as cpp_wrapper's does")
         needed = {*ranks, *(name for name, (sign, _) in _HOST.items() if sign in code)}
@@ -108,7 +111,7 @@ class Entry:
         index = place.device
         with private("utils._python_dispatch")._disable_current_modes():
             result, assumptions = _Unpickler(io.BytesIO(self.body), place).load()
-        for graph in _graphs(result):
+        for graph in graphs_in(result):
             # The wrapper's file is named after its text, and one that exists is not written again.
             graph.cache_key = private("_inductor.codecache").code_hash(graph.source_code)
             if index is not None and graph.device_idxs:
@@ -121,12 +124,12 @@ class Entry:
     def store_key(self, assumptions: Sequence[Assumption]) -> str:
         """A graph's entries for different shapes or nodes lie side by side, the best tuned first."""
         outcomes = [assumption.outcome + assumption.dtypes for assumption in assumptions]
-        digest = hash_of([self.key.digest, self.guards, self.conditions, outcomes, "withheld"])
+        digest = hash_of([self.key.digest, self.guards, self.conditions, outcomes, self.depends])
         return f"{self.key.prefix}{len(self.untimed or ()):08x}{digest[:24]}"
 
     def to_bytes(self) -> bytes:
         head = {"format": _FORMAT, "key": self.key.to_json(), "guards": self.guards, "needs": self.conditions}
-        head |= {} if self.untimed is None else {"untimed": self.untimed}
+        head |= {name: value for name in _OPTIONAL if (value := getattr(self, name)) is not None}
         head |= {"name": self.name} if self.name else {}
         return json.dumps(head, sort_keys=True).encode() + b"\n" + self.body
 
@@ -139,14 +142,13 @@ class Entry:
             others = head["needs"].keys() - {"device", _GROUPS, *_HOST}
             if head["format"] != _FORMAT or not all(map(groups.RANK.fullmatch, others)):
                 return None
-            return cls(
-                GraphKey.from_json(head["key"]), head["guards"], head["needs"], body, head.get("untimed")
-            )
+            optional = {name: head.get(name) for name in _OPTIONAL}
+            return cls(GraphKey.from_json(head["key"]), head["guards"], head["needs"], body, **optional)
         except (ValueError, TypeError, KeyError, AttributeError):
             return None
 
 
-def _graphs(result: Any) -> list[Any]:
+def graphs_in(result: Any) -> list[Any]:
     if not hasattr(result, "compiled_fw"):
         return [result]
     return [half.result for half in (result.compiled_fw, result.compiled_bw) if half is not None]
@@ -154,12 +156,12 @@ def _graphs(result: Any) -> list[Any]:
 
 def _for_storage(result: Any) -> Any:
     """A copy without live code, Triton's binaries or the traces of this host."""
-    if not all(hasattr(graph, "source_code") for graph in _graphs(result)):
+    if not all(hasattr(graph, "source_code") for graph in graphs_in(result)):
         raise Unstorable("Inductor did not write a Python wrapper for it")
     result = copy.copy(result)
     if hasattr(result, "compiled_fw"):
         result.compiled_fw, result.compiled_bw = copy.copy(result.compiled_fw), copy.copy(result.compiled_bw)
-        if any(graph.torchbind_constants for graph in _graphs(result)):  # torch would load each as None
+        if any(graph.torchbind_constants for graph in graphs_in(result)):  # torch would load each as None
             raise Unstorable("it holds an object of this process")
         result.pre_save()
         for name in _LOGS_OF_ENTRY:
@@ -167,7 +169,7 @@ def _for_storage(result: Any) -> Any:
     else:
         result.prepare_for_serialization()
         result.torchbind_constants = dict.fromkeys(result.torchbind_constants)
-    for graph in _graphs(result):
+    for graph in graphs_in(result):
         graph._triton_bundle = None
         # Only a compile calls that, and to unpickle it is to import all of Inductor's decompositions.
         graph.fx_kwargs = {name: value for name, value in graph.fx_kwargs.items() if name != "get_decomp_fn"}

@@ -38,6 +38,7 @@ class GraphKey:
     operations: Sequence[str] = ()
     unaided: Sequence[str] = ()  # the options that the first packs' keys can do without
     edition: int = 1  # see `released_keys`
+    shared: Sequence[Sequence[int]] = ()  # the sets of inputs that have one storage
     clear_digest: str = ""  # from before its strings were withheld; earlier entries have those in clear
 
     @cached_property

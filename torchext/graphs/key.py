@@ -39,7 +39,9 @@ class Place(NamedTuple):
     device: int | None  # the index of its GPU, if it has just one; several stay in the key
     groups: Sequence[str] = ()  # the names of its process groups, unless they stay in the key
     form: str = "graphs"  # or "frames"
-    is_for_a_pack: bool = False  # then it takes no earlier entry, since those hold strings in clear
+    is_for_a_pack: bool = (
+        False  # then it takes no earlier entry, which holds strings in clear and lists nothing
+    )
 
     @property
     def kind(self) -> str:
@@ -115,6 +117,10 @@ def make_key(details: Any, dumps: Callable[[Any], bytes], place: Place, names: S
     # Before 2.13 torch's account says whether autocast is on, and not its dtype.
     unaided = {"autocast"} if "autocast_state" in parts or not parts.get("autocast") else set()
     parts |= overlooked.settings(gm, inputs, static)
+    shared = parts.pop(overlooked.SHARED, [])  # a whole graph is served only where that changes no code
+    parts |= (
+        {overlooked.SHARED: shared} if shared and not aot_config and "copy_.default" in operations else {}
+    )
     if place.groups:
         parts["the sizes of its process groups"] = groups.sizes(place.groups)
     described = {
@@ -134,6 +140,7 @@ def make_key(details: Any, dumps: Callable[[Any], bytes], place: Place, names: S
         edition=2,
         operations=operations,
         unaided=sorted(structure.unaided | unaided),
+        shared=shared,
     )
 
 

@@ -9,13 +9,13 @@ with their answers, and the node asks them again before the graph is loaded: not
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 from torchext.graphs.inspection import all_nodes
+from torchext.graphs.operators import by_name, fake_of
 from torchext.needs import private
 from torchext.patching import Patches
 
@@ -72,7 +72,7 @@ class LayoutCalls:
             ):
                 self._add(str(operator), arguments)
 
-        with _fake_calls(note):
+        with fake_calls(note):
             yield
 
     def assumptions(self) -> list[Assumption]:
@@ -85,8 +85,10 @@ class LayoutCalls:
             plain = pytree.tree_map(lambda value: _describe(value, dtype), arguments)
         except _Unknown:
             return
-        # Fake mode really runs an operator that takes no tensor.
-        if any(isinstance(value, _Tensor) for value in pytree.tree_leaves(plain)):
+        # Fake mode really runs an operator that takes no tensor, unless that has a fake.
+        if any(isinstance(value, _Tensor) for value in pytree.tree_leaves(plain)) or fake_of(
+            by_name(operator)
+        ):
             self._calls.setdefault(repr((operator, plain)), (operator, plain))
 
 
@@ -121,13 +123,13 @@ def _describe(value: Any, floats_as: Any = None) -> Any:
 def _outcome(operator: str, arguments: tuple[Any, Any]) -> tuple[str, str]:
     called: list[str] = []
     try:
-        function = reduce(getattr, operator.split("."), torch.ops)
+        function = by_name(operator)
         with (
             torch._guards.tracing(None),
             torch.inference_mode(False),
             torch._C._DisableAutocast(),
             torch._subclasses.FakeTensorMode(),
-            _fake_calls(lambda op, _: called.append(op.__name__)),
+            fake_calls(lambda op, _: called.append(op.__name__)),
         ):
             args, kwargs = pytree.tree_map_only(_Tensor, _Tensor.make, arguments)
             results = [
@@ -142,7 +144,7 @@ def _outcome(operator: str, arguments: tuple[Any, Any]) -> tuple[str, str]:
 
 
 @contextmanager
-def _fake_calls(note: Callable[[Any, tuple[Any, Any]], None]) -> Iterator[None]:
+def fake_calls(note: Callable[[Any, tuple[Any, Any]], None]) -> Iterator[None]:
     def noting(dispatch: Any) -> Any:
         def noted(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if isinstance(func, torch._ops.OpOverload):

@@ -1,7 +1,6 @@
 """What changes a graph's code, and is not in torch's key. Each has the name that a user knows it by."""
 
 import os
-import site
 import sys
 import types
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,9 +8,8 @@ from typing import Any
 
 import torch
 
-from torchext.compiler.fingerprint import Opaque
-from torchext.graphs import inspection
-from torchext.graphs.description import TRANSFORMS, Description, foreign_part
+from torchext.graphs import inspection, storages
+from torchext.graphs.description import TRANSFORMS, Description, described_or_versioned, foreign_part
 from torchext.needs import private
 
 # These choose layouts and kernels in torch's C++.
@@ -21,6 +19,7 @@ _VARIABLES = (
     "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL",
 )
 ATTENTION_LIBRARY = "torch.backends.cuda.preferred_rocm_fa_library()"
+SHARED = "inputs that share a storage"
 _ALIGNMENT = 16  # bytes
 _patterns: dict[int, tuple[Any, list[Any]]] = {}  # torch has thousands, and each is looked into once
 
@@ -75,6 +74,7 @@ def _unusual_inputs(
     starts = {
         n: inspection.hint(offsets[n]) * tensors[n].element_size() for n in sorted({*static} & {*tensors})
     }
+    yield SHARED, storages.shared(inputs)
     yield "parameters that are not aligned to 16 bytes", [n for n, at in starts.items() if at % _ALIGNMENT]
     if any("as_strided" in name for name in operations):
         moved = {number: str(at) for number, at in offsets.items() if inspection.hint(at)}
@@ -118,7 +118,7 @@ def inductors_extensions() -> dict[str, list[str]]:
             getattr(operator, "namespace", "") in ("aten", "prims")
             or function is not lowering.lowerings.get(operator)
         ):
-            found.setdefault(f"the lowering of {operator}", []).append(_extension(function))
+            found.setdefault(f"the lowering of {operator}", []).append(described_or_versioned(function))
     matchers = [
         *([joint.patterns, *joint.pass_patterns] if joint else []),
         *(later.pass_patterns if later else []),
@@ -126,7 +126,9 @@ def inductors_extensions() -> dict[str, list[str]]:
     for matcher in matchers:
         for entries in matcher.patterns.values():
             for function in (function for entry in entries for function in _foreign_in(entry)):
-                found.setdefault(f"the pattern {function.__name__}", []).append(_extension(function))
+                found.setdefault(f"the pattern {function.__name__}", []).append(
+                    described_or_versioned(function)
+                )
     return found
 
 
@@ -139,16 +141,3 @@ def _foreign_in(entry: Any) -> list[Any]:
         ]
         _patterns[id(entry)] = entry, list(filter(None, map(foreign_part, functions)))
     return _patterns[id(entry)][1]
-
-
-def _extension(function: Any) -> str:
-    """No later form of a graph shows what these do, so an installed package's version may stand for one."""
-    try:
-        return Description().describe(function)
-    except Opaque:
-        package = sys.modules.get(function.__globals__.get("__name__", "").partition(".")[0])
-        if hasattr(package, "__version__") and function.__code__.co_filename.startswith(
-            tuple(site.getsitepackages())
-        ):
-            return f"{function.__qualname__} {package.__version__}"  # type: ignore[union-attr]
-        raise

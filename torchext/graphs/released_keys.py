@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torchext.graphs import inspection
+from torchext.graphs import dependencies, inspection, replacements, storages
 from torchext.graphs.device_index import without_index
 from torchext.graphs.head import GraphKey
 from torchext.graphs.key import Place, make_key
@@ -70,6 +70,18 @@ def spellings(key: GraphKey, profiles: Sequence[Profile]) -> Iterator[GraphKey]:
 
 def is_unsafe(body: bytes) -> bool:
     return _UNSAFE_CODE.search(body) is not None
+
+
+def may_be_wrong(gm: Any, inputs: Sequence[Any], has_floats: bool, result: Any) -> bool:
+    """Whether an earlier entry for this graph could rest on what it does not record."""
+    if (metadata := getattr(result, "runtime_metadata", None)) is None:  # lowered, so only Inductor made it
+        return bool(replacements.in_the_compilers(replacements.INDUCTOR))
+    dtypes = [getattr(each, "dtype", None) for each in inputs]
+    # It takes such a view of any input that had the same storage.
+    has_twins = len(metadata.input_info) != len(inputs) or any(
+        dtypes.count(dtypes[at]) > 1 for at in storages.viewed(metadata)
+    )
+    return has_floats or has_twins or dependencies.is_unusual(gm)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torchext.compiler.fingerprint import Opaque
-from torchext.graphs.description import Description, custom_overloads, is_foreign, unspecialised
+from torchext.graphs.description import Description, account_for, custom_overloads, is_foreign, unspecialised
 from torchext.graphs.head import ANNOTATION
 from torchext.graphs.inspection import all_nodes
 from torchext.needs import private
@@ -88,6 +88,8 @@ class Structure:
             node.meta.get("user_cache_hash")
             or name in torch._inductor.config.unsafe_marked_cacheable_functions
         )
+        if vouched or name.startswith("einops."):
+            account_for(target)
         if vouched or (name.startswith("builtins.") and isinstance(target, types.BuiltinFunctionType)):
             return name
         if name.startswith("einops."):

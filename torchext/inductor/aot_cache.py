@@ -38,7 +38,7 @@ _INDUCTOR = {
 class Stages:
     make_key: Callable[[Any, Any], str]  # of torch's details and its pickler
     no_key: Callable[[Exception], None]  # `Unstorable` rules out a lowered graph too
-    look_up: Callable[[Callable[[str], bool]], Any]  # takes the test of an entry's guards
+    look_up: Callable[[], Any]
     load: Callable[[Callable[[], Any], Any], Any]
     compile: Callable[
         [Callable[[], Any], Any, bool], Any
@@ -122,12 +122,9 @@ class AotCache:
 
         return type("Pickler", (pickler_class(stock, self._index),), {"get_hash": get_hash})
 
-    def _look_up(self, key: str, local: bool, remote: bool, args: Any, *_: Any, **__: Any) -> Any:
+    def _look_up(self, *_: Any, **__: Any) -> Any:
         self._until_looked_up.undo()
-        cache = self._module.AOTAutogradCache
-        # Guards are tried on plain numbers, so that one that fails leaves no trace in Dynamo's own.
-        sizes = [size.node.hint for size in cache._filter_backed_symints(args)]
-        if (result := self._stages.look_up(lambda guards: cache.evaluate_guards(guards, sizes))) is None:
+        if (result := self._stages.look_up()) is None:
             return None
         result.wrap_post_compile = functools.partial(self._load, result)
         return result, b""

@@ -10,9 +10,11 @@ from torchext import needs
 from torchext.compiler.fingerprint import Opaque
 from torchext.frames.recording import Recording
 from torchext.graphs import inspection
+from torchext.graphs.cache import Hit
 from torchext.graphs.entry import Unstorable
 from torchext.graphs.key import Place
 from torchext.graphs.misses import graph_miss
+from torchext.graphs.operators import adding_fallbacks
 from torchext.graphs.outside import OutsideStrings
 from torchext.graphs.sizes import Sizes
 from torchext.inductor import ddp, lowered
@@ -22,7 +24,7 @@ from torchext.inductor.fleet import profiles_of_devices
 from torchext.inductor.log import GraphLog
 from torchext.inductor.role import Role
 from torchext.inductor.stored_graph import StoredGraph
-from torchext.job.misses import UNSTORABLE, Miss
+from torchext.job.misses import NEVER_SEEN, UNSTORABLE, Miss
 from torchext.needs import private
 from torchext.patching import Patches
 
@@ -67,8 +69,11 @@ class Compilation:
             outside=outside,
         )
         self._whole = self._stored(self._name, gm)
-        self._stage = "look-up"  # then "lowered"; or "forward", "backward" while that compiles, and "saved"
+        self._stage = "look-up"  # "trace"; then "lowered", or "whole" and "saved"
         self.missed, self._tunes = False, server.tunes
+        self._nearest: Miss | None = None  # why it missed whole, if it then turns out to be lowered
+        self._is_in_backward = False
+        self._is_gate = role is Role.VERIFY
         self._may_compile_twice = role is Role.BUILD or server.tunes
         self._twin = partial(
             Compilation,
@@ -99,23 +104,39 @@ class Compilation:
             self._log.entries += self._sizes().save(self._store)
         try:
             with self._whole.watching_ranks(), ddp.keeping_its_flag(), Patches() as patches:
+                patches.on_undo(self._whole.dependencies.stop_trace)
                 self._whole.decisions.pad(patches)
                 compiled = self._torch.run(self._gm, self._inputs, inductor.config, name)
+                if self._is_gate and isinstance(self._whole.found, Hit):
+                    self._whole.compare(partial(self._again, inductor.config, name))
         except _Widened:  # the one exception with which a backend can send Dynamo back
             raise private("_dynamo.exc").TensorifyScalarRestartAnalysis from None
         except Exception as error:
             # Inductor compiles a backward when it is called, so a program that never does must run.
-            if self._stage != "backward":
+            if not self._is_in_backward:
                 raise
             why = self._outside.left_out_of(error).strip().splitlines()[0]
             self._whole.refuse(f"its backward does not compile: {why}")
         else:
-            if self._stage == "forward" and isinstance(miss := self._whole.found, Miss):
+            if self._stage == "whole" and isinstance(miss := self._whole.found, Miss):
                 self._whole.refuse(miss.detail if miss.reason == UNSTORABLE else "torch made no entry for it")
             return compiled
         finally:
             self._whole.name_untimed()
-        return inductor(self._gm, self._inputs)
+        with adding_fallbacks():
+            return inductor(self._gm, self._inputs)
+
+    def _again(self, config: Any, name: str | None, compiling: Callable[[Any], Any]) -> Any:
+        def compile_half(compile_it: Callable[[], Any], gm: Any, _: bool) -> Any:
+            with compiling(gm):
+                return compile_it()
+
+        made = list[Any]()
+        stages = Stages(
+            lambda *_: "afresh", lambda _: None, lambda: None, self._load, compile_half, made.append
+        )
+        AotCache(stages, self._place.device).run(self._gm, self._inputs, config, name)
+        return made[0]
 
     def _sizes(self) -> Sizes:
         nodes = self._gm.graph.find_nodes(op="placeholder")
@@ -141,8 +162,8 @@ class Compilation:
         if self._policy.runs_backward:
             self._torch.restore_settings()
 
-    def _look_up(self, holds: Callable[[str], bool]) -> Any:
-        if (result := self._whole.look_up(holds)) is None:
+    def _look_up(self) -> Any:
+        if (result := self._whole.look_up()) is None:
             self._try_other_sizes()
             self._may_compile()
             self._start_compile_processes()
@@ -150,6 +171,7 @@ class Compilation:
             if self._strict and self._whole.as_stock:
                 self._torch.restore_settings()
                 raise Unstorable("torch goes on without its cache")
+            self._trace()
         return result
 
     def _load(self, load: Callable[[], Any], result: Any) -> Any:
@@ -157,25 +179,38 @@ class Compilation:
             compiled = self._whole.load(load)
         except Exception:
             self._may_compile()
+            self._trace()
             raise
         allow_retain_graph(result)
         return compiled
 
+    def _trace(self) -> None:
+        self._stage = "trace"
+        self._whole.dependencies.start_trace(self._gm)
+
+    def _end_trace(self) -> None:
+        """What AOTAutograd has used decides the form. A node that gets here decides the same."""
+        if self._stage == "trace" and (error := self._whole.beyond_its_key()):
+            if isinstance(miss := self._whole.found, Miss) and miss.reason != NEVER_SEEN:
+                self._nearest = miss
+            self._whole.found, self._stage = self._unstorable(error), "lowered"
+
     def _compile(self, compile_half: Callable[[], Any], gm: Any, is_backward: bool) -> Any:
-        if self._stage == "lowered":
-            with lowered.serving(self._serve_half):
-                return compile_half()
-        # Counted here, not at the look-up: AOTAutograd may still send Dynamo back to make a graph that hits.
-        self.missed = True
-        with self._whole.compiling(gm):
-            self._stage = "backward" if is_backward else "forward"
+        self._end_trace()
+        if self._stage != "lowered":
+            # Not at the look-up: AOTAutograd may still send Dynamo back to make a graph that hits.
+            self._stage, self.missed = "whole", True
+        with self._whole.compiling(gm) if self._stage == "whole" else lowered.serving(self._serve_half):
+            self._is_in_backward = is_backward
             compiled = compile_half()
-        self._stage = "forward"
+        self._is_in_backward = False
         return compiled
 
     def _save(self, result: Any) -> None:
-        self._stage = "saved"
-        self._whole.save(result)
+        self._end_trace()
+        if self._stage != "lowered":
+            self._stage = "saved"
+            self._whole.save(result)
         allow_retain_graph(result)
 
     def _serve_half(self, half: lowered.Half) -> Any:
@@ -187,11 +222,17 @@ class Compilation:
             stored.found = self._unstorable(error)
         else:
             with suppress(Exception):  # it is counted as a miss below, or raised as the GPU's fault
-                if (graph := stored.look_up(half.holds)) is not None:
-                    return stored.load(partial(half.load, graph))
+                if (graph := stored.look_up()) is not None:
+                    stored.load(partial(half.load, graph))
         stored.decisions.untimed |= self._whole.decisions.untimed
+        if isinstance(stored.found, Hit):
+            if self._is_gate:
+                stored.compare(half.again)
+            return graph
         if not is_backward:
             self._try_other_sizes()
+        if isinstance(stored.found, Miss) and stored.found.reason == NEVER_SEEN:
+            stored.found = self._nearest or stored.found
         self.missed = True
         with stored.compiling(half.gm), stored.watching_ranks():
             self._start_compile_processes()
@@ -200,7 +241,6 @@ class Compilation:
         if isinstance(stored.found, Miss) and stored.found.reason == UNSTORABLE:
             stored.refuse(stored.found.detail)
         else:
-            half.add_guards(graph)
             stored.save(graph)
         return graph
 

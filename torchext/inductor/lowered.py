@@ -30,7 +30,6 @@ class Half:
     def __post_init__(self) -> None:
         self._codecache = private("_inductor.codecache")
         self._cache = self._codecache.FxGraphCache
-        self._sizes = self._cache._filter_backed_symints(self.inputs)
 
     def details(self, index: int | None) -> tuple[Any, Any]:
         """Torch's account of what the code depends on, and the pickler for it. Raises if there is none."""
@@ -40,27 +39,16 @@ class Half:
             details = self._codecache.FxGraphHashDetails(self.gm, self.inputs, self.settings, self.checked)
         return details, pickler_class(self._codecache.FxGraphCachePickler, index)(self.gm)
 
-    def holds(self, guards: str) -> bool:
-        """Tried on plain numbers, so that a guard that fails leaves no trace in Dynamo's own."""
-        return self._evaluate(guards, [size.node.hint for size in self._sizes])
-
     def load(self, graph: Any) -> Any:
-        if graph.guards_expr:
-            self._evaluate(graph.guards_expr, self._sizes)  # now they become Dynamo's
         constants = private("_inductor.output_code").CompiledFxGraphConstantsWithGm(self.gm).unwrap(graph)
         constants |= {name: attrgetter(name)(self.gm) for name in graph.torchbind_constants}
         with loading():
             graph.after_deserialization(SimpleNamespace(unwrap=lambda _: constants))
         return graph
 
-    def add_guards(self, graph: Any) -> None:
-        shapes = self._cache._get_shape_env()
-        graph.guards_expr = shapes.produce_guards_expression(
-            self._sizes, guards=shapes.get_pruned_guards(self._sizes)
-        )
-
-    def _evaluate(self, guards: str, sizes: Sequence[Any]) -> bool:
-        return bool(self._cache._get_shape_env().evaluate_guards_expression(guards, sizes))
+    def again(self, compiling: Callable[[Any], Any]) -> Any:
+        with compiling(self.gm):
+            return self.compile()
 
 
 @contextmanager

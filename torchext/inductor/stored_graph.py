@@ -1,28 +1,33 @@
 """One graph, or one half of a lowered one, and its entry: a look-up, then a load or a compile and a save."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torchext.graphs import groups
+from torchext.compiler.fingerprint import Opaque
+from torchext.graphs import groups, storages
 from torchext.graphs.cache import Hit, find
-from torchext.graphs.entry import Entry
+from torchext.graphs.dependencies import Dependencies
+from torchext.graphs.entry import Entry, Unstorable
+from torchext.graphs.guards import Guards
 from torchext.graphs.head import GraphKey
 from torchext.graphs.key import Place, make_key
 from torchext.graphs.layouts import LayoutCalls
 from torchext.graphs.misses import graph_miss, is_fault_of_gpu
 from torchext.graphs.outside import OutsideStrings
-from torchext.graphs.released_keys import first_edition, released_key
+from torchext.graphs.released_keys import first_edition, may_be_wrong, released_key
 from torchext.graphs.structure import users_text
+from torchext.inductor import fresh
 from torchext.inductor.decisions import Decisions
 from torchext.inductor.log import GraphLog
 from torchext.inductor.outcome import Outcome
 from torchext.inductor.role import Role
-from torchext.job.misses import DAMAGED, UNSTORABLE, UNTUNED, Miss
+from torchext.job import journal
+from torchext.job.misses import DAMAGED, NOT_AS_FRESH, NOT_COMPARED, UNSTORABLE, UNTUNED, Miss
 from torchext.job.stats import count_seconds
 from torchext.patching import Patches
 
@@ -48,7 +53,7 @@ class StoredGraph(Outcome):
         self._ranks: set[str] = set()
         self._released: Callable[[], GraphKey | None] = lambda: None
         self._quoted: list[str] = []
-        self.layouts = LayoutCalls()
+        self.layouts, self.dependencies = LayoutCalls(), Dependencies()
         # Under strict, what is compiled must have the kernels that were built.
         times = role is Role.NODE and (self.as_stock or not server.strict)
         self.decisions = Decisions(server, place, times)
@@ -58,19 +63,29 @@ class StoredGraph(Outcome):
         )
 
     def make_key(self, details: Any, pickler: Any, names: Sequence[str]) -> str:
-        pickler.guarded = {str(each) for each in details.example_inputs if isinstance(each, torch.SymInt)}
-        self._key = key = make_key(details, pickler.dumps, self._place, names)
+        gm, inputs = details.gm, details.example_inputs
+        pickler.guarded = {str(each) for each in inputs if isinstance(each, torch.SymInt)}
+        with self.dependencies.accounting():
+            self._key = key = make_key(details, pickler.dumps, self._place, names)
+        self.guards = Guards(gm, inputs)
+        self._doubts = partial(may_be_wrong, gm, inputs, self.guards.has_floats)
         self._earlier = earlier = cache(lambda: first_edition(details, pickler, self._place, names))
         if key.stage == "graph":
             self._released = cache(lambda: released_key(earlier(), details, pickler, self._place.device))
         return key.digest
 
-    def look_up(self, holds: Callable[[str], bool]) -> Any:
+    def look_up(self) -> Any:
         """The stored result, or None."""
         assert self._key is not None
         try:
             self.found = find(
-                self._server.store, self._key, self._earlier, self._released, self._place, holds
+                self._server.store,
+                self._key,
+                self._earlier,
+                self._released,
+                self._place,
+                self.guards.hold,
+                self._doubts,
             )
         except Exception as error:
             self.found = error if is_fault_of_gpu(error) else self.found
@@ -85,6 +100,18 @@ class StoredGraph(Outcome):
         known = (self._server.store.get(self.decisions.kind, key) for key in entry.untimed or ())
         return self._policy.elsewhere and any(known)
 
+    def beyond_its_key(self) -> Exception | None:
+        """Once AOTAutograd has traced it: what that took from elsewhere, and no node could check."""
+        assert self._key is not None
+        try:
+            self.dependencies.check_trace()
+        except Opaque as error:
+            return error
+        metadata = torch._guards.TracingContext.get().fw_metadata
+        if metadata and storages.matters(self._key, metadata):
+            return Opaque("the storage that its inputs share")
+        return Opaque(what) if (what := self.guards.beyond_a_node()) else None
+
     def name_untimed(self) -> None:
         stored = self.entry.untimed if self.entry else None
         for what in {**self.decisions.untimed, **(stored or {})}.values():
@@ -94,6 +121,8 @@ class StoredGraph(Outcome):
         hit = self.found
         assert isinstance(hit, Hit)
         try:
+            if hit.entry and hit.entry.guards:
+                self.guards.adopt(hit.entry.guards)
             compiled = load()
         except Exception as error:
             detail = f"its entry does not load: {type(error).__name__}: {error}"
@@ -114,15 +143,19 @@ class StoredGraph(Outcome):
             raise self.found
         if isinstance(self.found, Miss):
             self.count_miss(self.found)
-        self._outside.take_from(gm)
-        self._quoted += users_text(gm)
-        any_threads = torch._inductor.config.patch({"cpp.dynamic_threads": True})
         with (
             count_seconds("graph"),
             self.layouts.record_layouts(),
-            any_threads if self._is_for_any_threads() else nullcontext(),
-            Patches() as patches,
+            self._settings(gm, self._is_for_any_threads()),
         ):
+            self._quoted += users_text(gm)
+            yield
+
+    @contextmanager
+    def _settings(self, gm: Any, any_threads: bool) -> Iterator[None]:
+        self._outside.take_from(gm)
+        threads = {"cpp.dynamic_threads": True} if any_threads else {}
+        with self.dependencies.compiling(gm), torch._inductor.config.patch(threads), Patches() as patches:
             self.decisions.choose(patches)
             yield
 
@@ -130,14 +163,51 @@ class StoredGraph(Outcome):
         def record() -> tuple[str, Entry]:
             assert self._key is not None
             assumptions, any_threads = self.layouts.assumptions(), self._is_for_any_threads()
+            result.guards_expr = self.guards.expression()
+            try:
+                depends = self.dependencies.recorded()
+            except Opaque as error:
+                raise Unstorable(f"its entry would have to describe {error}") from None
             entry = Entry.record(
                 self._key, result, assumptions, self._place, self._quoted, self._ranks, any_threads
             )
             self._outside.check(entry.body)
-            entry = replace(entry, untimed=self.decisions.untimed)
+            entry = replace(entry, untimed=self.decisions.untimed, depends=depends)
+            entry = replace(entry, hints=self.guards.hints if self._policy.elsewhere else None)
             return entry.store_key(assumptions), entry
 
         self.keep(record)
+
+    def compare(self, compile_again: Callable[[Callable[[Any], AbstractContextManager[None]]], Any]) -> None:
+        """After a hit at the gate. `compile_again` takes the context for Inductor's work on a graph."""
+        hit, timings = self.found, self._log.guessed_timings()
+        assert isinstance(hit, Hit) and hit.entry
+        # Other sizes, a real GPU's answers and timings change the code by right.
+        if hit.entry.hints != self.guards.hints:
+            journal.write(NOT_COMPARED, self._name)
+            return
+
+        @contextmanager
+        def compiling(gm: Any) -> Iterator[None]:
+            with (
+                self._settings(gm, any_threads=torch._inductor.config.cpp.threads < 1),
+                fresh.without_kernels(),
+            ):
+                yield
+
+        stored = fresh.code_of(hit.result)
+        try:
+            difference = fresh.first_difference(stored, fresh.code_of(compile_again(compiling)))
+            is_alike = self.guards.hints == [] or self.guards.expression() == hit.entry.guards
+        except Exception as error:
+            difference, is_alike = f"a fresh compile raises {type(error).__name__}", True
+        is_alike &= timings == self._log.guessed_timings() and {*self.decisions.untimed} == {
+            *(hit.entry.untimed or ())
+        }
+        if difference and is_alike:
+            Miss("graph", self._name, NOT_AS_FRESH, self._words.shown(difference)).count()
+        elif difference:
+            journal.write(NOT_COMPARED, self._name)
 
     def _is_for_any_threads(self) -> bool:
         cpp = torch._inductor.config.cpp

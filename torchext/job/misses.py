@@ -31,6 +31,8 @@ UNSTORABLE = "cannot be stored"
 UNTUNED = "not tuned"  # only under `run --tune`
 LEFT_TO_INDUCTOR = "left to Inductor"  # only `verify` counts this one and the next
 COMPILED_ON_THE_NODE = "compiled on the node"
+NOT_AS_FRESH = "not as a fresh compile"
+NOT_COMPARED = "not compared"  # an event of its own, and no miss
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,8 @@ _CURES = {
     OTHER_RANK: "build from this job's command, and name this rank in --ranks",
     NEVER_SEEN: f"build the pack from this job's model, {_RECORD}",
     UNTUNED: "nothing: this run adds the tuned graph to the pack",
+    NOT_AS_FRESH: "its key lacks something, so please report it. Meanwhile build a new pack, "
+    "with an empty TORCHEXT_CACHE_DIR, and give each variant its own TORCH_COMPILE_CACHE_KEY_TAG",
     LEFT_TO_TRITON: "run without strict",
     UNSTORABLE: "remove the cause, or compile this function with Inductor's own backend, "
     "whose kernels are still served",

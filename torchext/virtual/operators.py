@@ -124,7 +124,7 @@ def install(patches: Patches) -> None:
     host_weights.install(patches)
     for name, key in itertools.product(_RECURRENT, ("CUDA", "AutogradCUDA")):
         decompose = torch._library.utils.lookup_op(f"aten::{name}").decompose
-        _library("aten").impl(name, untraced(decompose), key)
+        replace(f"aten::{name}", untraced(decompose), key)
     _library("_").fallback(_evaluate, "CUDA")
     patches.set(torch.UntypedStorage, "__new__", staticmethod(_on_device(torch.UntypedStorage.__new__)))
     patches.set(torch._C._dynamo.guards, "_empty_strided_cuda", untraced(memory.allocate))

@@ -17,13 +17,17 @@ from typing import Any
 import torch
 
 from torchext import needs
+from torchext.compiler.fingerprint import Opaque
 from torchext.compiler.withholding import TORCHS, digested
 from torchext.files import memory_file
+from torchext.graphs import replacements
 from torchext.graphs.cache import Hit, search
+from torchext.graphs.dependencies import first_changed
 from torchext.graphs.entry import Entry, Unstorable
 from torchext.graphs.head import hash_of
 from torchext.graphs.key import Place, plain_text
 from torchext.graphs.misses import explain, graph_miss
+from torchext.graphs.operators import adding_fallbacks
 from torchext.inductor import other_backends
 from torchext.inductor.fleet import is_rocm_node, profiles_of_devices
 from torchext.inductor.log import GraphLog
@@ -88,6 +92,8 @@ class _CompiledModel(Outcome):
             require(model, name) for name in ("aot_compile", "save_aot_compiled_function")
         )
         self._read: dict[str, str] = {}
+        # vLLM compiles in its own way, so nobody sees which of these it calls.
+        self._replaced = replacements.among_the_operations() | replacements.in_the_compilers()
 
     def find(self, load: Callable[[str], Any], path: str) -> Any:
         """What vLLM has at `path` comes second. Given None, vLLM compiles the model and saves it there."""
@@ -113,6 +119,8 @@ class _CompiledModel(Outcome):
             if digested(value := _describe(place, self._model) or "missing") != digested(was):
                 shown = place.replace(_MODEL, "model").replace("._modules", "")
                 return graph_miss(misses.OTHER_MODEL, f"{shown} is {value} here, and was {was}")
+        if entry.depends is not None and (change := first_changed(entry.depends, self._replaced)):
+            return graph_miss(misses.OTHER_MODEL, change)
         with memory_file(saved) as path, Patches() as patches:
             # That compares the GPUs' brand names and Python's patch level. The key has all else.
             patches.set(private("_dynamo.package").SystemInfo, "check_compatibility", lambda *_: None)
@@ -130,7 +138,7 @@ class _CompiledModel(Outcome):
             return build
 
         self.count_miss(miss)
-        with count_seconds("graph"), other_backends.accounted_for(), Patches() as patches:
+        with count_seconds("graph"), adding_fallbacks(), other_backends.accounted_for(), Patches() as patches:
             patches.wrap(private("_dynamo.guards").CheckFunctionManager, "__init__", noting_guards)
             if self._policy.elsewhere:
                 patches.wrap(private("_inductor.scheduler").Scheduler, "speedup_by_combo_kernel", _untimed)
@@ -150,7 +158,13 @@ class _CompiledModel(Outcome):
             modules = {each.module for each in self._model.aot_compiled_fn.source_info().inlined_sources}
             head = {"sources": {name: _source_digest(name) for name in modules}, "read": self._read}
             body = json.dumps(head, sort_keys=True).encode() + b"\n" + path.read_bytes()
-            return self._key.prefix + hash_of([head, "withheld"])[:32], Entry(self._key, None, {}, body)
+            try:
+                depends = replacements.described(self._replaced)
+            except Opaque as error:
+                raise Unstorable(f"its entry would have to describe {error}") from None
+            return self._key.prefix + hash_of([head, depends])[:32], Entry(
+                self._key, None, {}, body, depends=depends
+            )
 
         with suppress(OSError):
             path.unlink()  # one that did not load
