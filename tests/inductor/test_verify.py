@@ -1,12 +1,14 @@
 import json
 import re
 import shutil
+import sys
 import textwrap
 from dataclasses import replace
 
 import pytest
 
 import torchext
+from support import tools
 from torchext import settings
 from torchext.cli.main import main
 from torchext.store import open_pack
@@ -211,3 +213,15 @@ def test_a_pack_lists_what_its_source_gave_each_profile(built):
     assert {key[-16:] for key in pack.keys("kernels")} == {
         key for each in made.values() for key in each.kernels.split()
     }
+
+
+@pytest.mark.long
+def test_the_gate_runs_under_another_hash_seed_and_then_under_the_one_that_is_set(tmp_path):
+    program = "import os, torch; print('seed', seed := int(os.environ['PYTHONHASHSEED']))\n"
+    program += "torch.compile(lambda x: x.sin() + seed)(torch.ones(8, device='cuda'))"
+    (tmp_path / "job.py").write_text(program)
+    command, how = ["--", sys.executable, "job.py"], {"env": {"PYTHONHASHSEED": "7"}, "cwd": tmp_path}
+    tools.document("build", "--arch", "mi300x", "--codegen", "triton", "-o", "job.pack", *command, **how)
+    [start] = tools.document("verify", "job.pack", "--log", "log", *command, **how)["starts"]
+    assert (start["ok"], start["notes"]) == (True, [])
+    assert re.findall(r"seed (\d+)", (tmp_path / "log").read_text()) == ["8", "7"]
