@@ -7,6 +7,7 @@ and records each launch. `on_node(scenario, ...)` runs a top-level function of a
 import functools
 import importlib.util
 import inspect
+import os
 import sys
 import types
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import NamedTuple
 
 from support.virtual_jobs import run_on_gpus
 from torchext.targets import parse_archs
+from torchext.virtual import messages
 
 
 class Launch(NamedTuple):
@@ -83,6 +85,8 @@ class _StaticLauncher:
 def become_a_node():
     import torch
     from torch._inductor.runtime import triton_heuristics as patched
+
+    del os.environ[messages.ASSIGNMENT]  # a node's compile processes are no virtual GPUs
 
     # The virtual GPU has replaced these two, so they are taken from a second copy of their module.
     stock = _load(f"{patched.__name__}_stock", patched.__file__)

@@ -79,11 +79,12 @@ class VirtualDriver(HIPDriver):  # type: ignore[misc]
 
 def _once_a_build(triton_key: Callable[[], str]) -> Callable[[], str]:
     """It reads all of libtriton, so the first run to get here does it for the others."""
+    root = Path(os.environ[messages.ASSIGNMENT]).parents[1]
 
     @functools.cache
     def shared() -> str:
         name = f"triton-{hashlib.sha256(triton_identity().encode()).hexdigest()}"
-        with open(Path(os.environ[messages.ASSIGNMENT]).parents[1] / name, "a+") as file:
+        with open(root / name, "a+") as file:
             fcntl.lockf(file, fcntl.LOCK_EX)
             if not (key := os.pread(file.fileno(), 1 << 20, 0).decode()):
                 file.write(key := triton_key())
