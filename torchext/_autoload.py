@@ -1,7 +1,7 @@
 """Turns the hook on in processes that inherit TORCHEXT_ENABLE.
 
 torch calls `autoload` at every `import torch`, and vLLM and SGLang in every worker. So with the variable
-unset it imports nothing, and with it set it waits until the program itself imports Triton.
+unset it imports nothing, and with it set it only counts compilers until the program itself imports Triton.
 """
 
 import os
@@ -23,9 +23,13 @@ def autoload() -> None:
     from torchext import settings
     from torchext._imports import when_imported
     from torchext.errors import UsageError
+    from torchext.job.compilers import count_compilers
+    from torchext.patching import Patches
 
     try:
         if settings.flag(settings.ENABLE) and _once.acquire(blocking=False):
+            count_compilers(meanwhile := Patches(), settings.flag(settings.STRICT))
+            when_imported("triton", meanwhile.undo)
             when_imported("triton", _enable)
     except UsageError as error:
         logging.getLogger("torchext").warning("torchext stays off: %s", error)

@@ -120,6 +120,7 @@ WINNERS = Feature(
     torch._inductor.runtime.autotune_cache: AutotuneCache.local_cache
     torch._inductor.runtime.triton_heuristics: CachingAutotuner(autotune_cache_info)
     torch._inductor.runtime.triton_heuristics: CachingAutotuner._dynamic_scale_rblock
+    torch._inductor.runtime.triton_heuristics: CachingAutotuner.coordinate_descent_tuning
     torch.compiler.config: cache_key_tag
     """,
 )

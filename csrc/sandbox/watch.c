@@ -22,9 +22,9 @@
 
 // These are newer than some builders' headers.
 enum { PIDFD_SEND_SIGNAL = 424, IO_URING_SETUP, GO_ON = 1, WAIT_KILLABLE = 1 << 5 };
-enum { ALWAYS = -1, ABSENT = -2 };
+enum { ALWAYS = -1, ABSENT = -2, IF_ASKED = -3 };
 
-// `when` is one of those two, or the argument that makes the call harmless if it is 0.
+// `when` is one of those three, or the argument that makes the call harmless if it is 0.
 #define CALL(name, when) {#name, SYS_##name, when}
 static const struct { const char* name; int number, when; } calls[] = {
     CALL(connect, ALWAYS), CALL(sendto, 4), CALL(sendmsg, ALWAYS), CALL(sendmmsg, ALWAYS),
@@ -36,11 +36,12 @@ static const struct { const char* name; int number, when; } calls[] = {
     CALL(semget, ALWAYS), CALL(semop, ALWAYS), CALL(semtimedop, ALWAYS), CALL(semctl, ALWAYS),
     CALL(msgget, ALWAYS), CALL(msgsnd, ALWAYS), CALL(msgrcv, ALWAYS), CALL(msgctl, ALWAYS),
     CALL(mq_open, ABSENT), CALL(mq_unlink, ABSENT), {"io_uring_setup", IO_URING_SETUP, ABSENT},  // it would pass by
+    CALL(execve, IF_ASKED), CALL(execveat, IF_ASKED),
 };
 enum { CALLS = sizeof calls / sizeof *calls };
 
 // Holds for this thread and all that it starts. Returns the descriptor on which the keeper hears of their calls.
-EXPORT int torchext_watch(void) {
+EXPORT int torchext_watch(int hears_of_programs) {
 #define ADD(...) filter[program.len++] = (struct sock_filter)__VA_ARGS__
 #define LOAD(offset) ADD(BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offset))
 #define UNLESS(value, skipped) ADD(BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, value, 0, skipped))
@@ -53,6 +54,7 @@ EXPORT int torchext_watch(void) {
   LOAD(offsetof(struct seccomp_data, nr));
   for (int at = 0; at < CALLS; ++at) {
     int when = calls[at].when;
+    if (when == IF_ASKED && !hears_of_programs) continue;
     UNLESS(calls[at].number, when < 0 ? 1 : 6);
     if (when >= 0) {
       size_t argument = offsetof(struct seccomp_data, args) + 8 * when;

@@ -52,12 +52,12 @@ def in_namespaces(flags):
     return ["unshare", flags, "sh", "-c", 'ip link set lo up; exec "$@"', "sh"]
 
 
-def confined(*words, allow=(), wrapper=(), env=None, cwd=None):
+def confined(*words, allow=(), wrapper=(), env=None, cwd=None, is_gate=False):
     """Raises the sandbox's error, if it has one."""
     environ = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
     done = subprocess.run(
         [*wrapper, sys.executable, "-m", __name__],
-        input=pickle.dumps(([*map(str, words)], Access.parse(allow))),
+        input=pickle.dumps(([*map(str, words)], Access.parse(allow), is_gate)),
         env={**environ, "PYTHONPATH": str(Path(__file__).parents[1]), **(env or {})},
         cwd=cwd,
         stdout=subprocess.PIPE,
@@ -77,9 +77,9 @@ def python(code, *words, **options):
 
 
 if __name__ == "__main__":
-    words, access = pickle.load(sys.stdin.buffer)
+    words, access, is_gate = pickle.load(sys.stdin.buffer)
     with closing(Scratch()) as scratch:
-        sandbox, messages = Sandbox(scratch, access), []
+        sandbox, messages = Sandbox(scratch, access, tells_of_compilers=is_gate), []
         with sandbox.start(words, os.environ, sandbox.root / "run") as (keeper, printed):
             while not (messages and isinstance(messages[-1], Ended | BaseException | str)):
                 messages.append(keeper.recv()[1])

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torchext.building.compilers import count_compilers
 from torchext.compiler.codegen import Codegen
 from torchext.inductor.enabling import enable
 from torchext.inductor.role import Role
@@ -28,7 +27,6 @@ def record(store: Store, codegen: Codegen, any_size: bool, role: Role) -> None:
 
 def look_up(pack: str) -> None:
     """A miss is counted, and it goes on to find the next."""
-    count_compilers()
     enable([pack], strict=False, skip_tracing=False)
     if hook.active() is None:
         enable([pack], strict=True)  # raises the reason

@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from torchext.graphs.device_index import without_index
+from torchext.job.misses import FOUND_BY_TIMING, UNTUNED
 from torchext.needs import private
 from torchext.patching import Patches
 from torchext.serving import hook
 from torchext.targets.installed import local_software
 
+DESCENT = "coordinate descent compiles the configs that its timings lead to"
 _DEVICE = re.compile(r"DeviceProperties\(type='hip', index=(\d+|None),[^)]*\bcc='(gfx[0-9a-f]+)'")
 _REGISTERS = re.compile(r"(DeviceProperties\([^)]*\bregs_per_multiprocessor=)\d+")
 
@@ -60,6 +62,10 @@ class Winner:
             server.decide(self.kind, self.keys[0], config)
 
 
+def has_winner(kernel: Any) -> bool:
+    return (kernel.autotune_cache_info or {}).get("autotune_cache_state") == "hit"
+
+
 def patch(patches: Patches) -> None:
     compiler_config = private("compiler.config")
 
@@ -78,12 +84,23 @@ def patch(patches: Patches) -> None:
         """A winner has beaten the halved blocks, or is one. Inductor would halve it again at each start."""
 
         def scale(kernel: Any) -> None:
-            is_winner = (kernel.autotune_cache_info or {}).get("autotune_cache_state") == "hit"
-            if not (is_winner and kernel.device_props.type == "hip"):
+            if not (has_winner(kernel) and kernel.device_props.type == "hip"):
                 original(kernel)
 
         return scale
 
+    def with_its_own_reason(original: Any) -> Any:
+        """No build would add the config that it misses."""
+
+        def descend(*args: Any, **kwargs: Any) -> Any:
+            if (server := hook.active()) is None:
+                return original(*args, **kwargs)
+            with server.missing_as(UNTUNED if server.tunes else FOUND_BY_TIMING, DESCENT):
+                return original(*args, **kwargs)
+
+        return descend
+
     autotuner = private("_inductor.runtime.triton_heuristics").CachingAutotuner
     patches.wrap(private("_inductor.runtime.autotune_cache").AutotuneCache, "create", through_the_store)
     patches.wrap(autotuner, "_dynamic_scale_rblock", unless_tuned)
+    patches.wrap(autotuner, "coordinate_descent_tuning", with_its_own_reason)

@@ -15,6 +15,8 @@ OTHER_SPECIALISATION = "other specialisation"
 OTHER_SOURCE = "other source"
 OTHER_TRITON_BUILD = "other Triton build"
 LEFT_TO_TRITON = "left to Triton"
+FOUND_BY_TIMING = "found by timing"
+FLUSHES_DENORMALS = "flushes denormals"
 # Graphs only
 OTHER_MODEL = "other model"
 OTHER_DTYPE = "other dtype"
@@ -29,7 +31,7 @@ OTHER_RANK = "other rank"
 OTHER_CPU = "other CPU"
 UNSTORABLE = "cannot be stored"
 UNTUNED = "not tuned"  # only under `run --tune`
-LEFT_TO_INDUCTOR = "left to Inductor"  # only `verify` counts this one and the next
+LEFT_TO_INDUCTOR = "left to Inductor"  # only `verify` counts this one
 COMPILED_ON_THE_NODE = "compiled on the node"
 NOT_AS_FRESH = "not as a fresh compile"
 NOT_COMPARED = "not compared"  # an event of its own, and no miss
@@ -61,6 +63,8 @@ ADD_GPU = "torchext build --like PACK --arch {gpu} -o PACK"
 _CURES = {
     DAMAGED: "torchext verify tells whether a pack is intact; a cache mends itself without strict",
     NO_SUCH_TARGET: f"{ADD_GPU}; for a recording, leave out --like",
+    FOUND_BY_TIMING: "run once on a node, without strict: torchext run --tune --pack PACK -- COMMAND",
+    FLUSHES_DENORMALS: "build it again: torchext build PACK --arch {gpu} -o PACK",
     OTHER_GPU: ADD_GPU,
     OTHER_OPTION: "build with the options and variables that this job uses",
     **dict.fromkeys(

@@ -20,6 +20,7 @@ from torchext.sandbox import gateway
 from torchext.sandbox.access import Access
 from torchext.sandbox.layers import LIBRARY
 from torchext.sandbox.network import Network
+from torchext.sandbox.starts import Starts, Unseen
 from torchext.sandbox.watch import Watch
 
 _ADOPT_ORPHANS = 36  # PR_SET_CHILD_SUBREAPER
@@ -32,6 +33,7 @@ class Orders:
     access: Access
     root: Path
     lifeline: int  # when this can be read, the command is to end
+    layer: Path | None  # the command's, if its compilers are to be told of
 
 
 class Began(NamedTuple):
@@ -46,7 +48,8 @@ class Ended(NamedTuple):
 
 def keep(orders: Orders) -> NoReturn:
     ctypes.CDLL(None).prctl(_ADOPT_ORPHANS, 1, 0, 0, 0)
-    watch = Watch(network := Network(orders.access, orders.root, _tell))
+    network = Network(orders.access, orders.root, _tell)
+    watch = Watch(network, Starts(orders.layer, _tell) if orders.layer else None)
     with ExitStack() as stack:
         (mark := orders.root / "keepers" / str(os.getpid())).touch()
         stack.callback(mark.unlink, missing_ok=True)
@@ -56,7 +59,9 @@ def keep(orders: Orders) -> NoReturn:
         _in_background(gateway.serve, listener, network, orders.root)
 
         starter = _watched_thread(watch, is_optional=orders.access.is_open)
-        command = starter.submit(stack.enter_context, supervised(orders.words, env=environ)).result()
+        # With a preexec_fn it forks. A vfork may hold the GIL, which the answer to its execve needs.
+        starting = supervised(orders.words, env=environ, preexec_fn=os.getpid if watch.starts else None)
+        command = starter.submit(stack.enter_context, starting).result()
         _tell(Began(command.pid))
         for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
             signal.signal(number, _kill_all)
@@ -76,16 +81,19 @@ def _watched_thread(watch: Watch, is_optional: bool) -> ThreadPoolExecutor:
     """A filter holds for one thread and all that it starts, so another thread can answer it."""
     library, watched = ctypes.CDLL(str(LIBRARY), use_errno=True), ThreadPoolExecutor(1)
 
-    def call(name: str) -> int:
-        if (result := library[name]()) < 0:
+    def call(name: str, *arguments: int) -> int:
+        if (result := library[name](*arguments)) < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         return int(result)
 
     try:
-        _in_background(watch.serve, library, watched.submit(call, "torchext_watch").result())
+        listener = watched.submit(call, "torchext_watch", bool(watch.starts)).result()
+        _in_background(watch.serve, library, listener)
         watched.submit(call, "torchext_try_watch").result()
     except OSError as error:
         if is_optional:
+            if watch.starts:
+                _tell(Unseen("compilers that Python did not start itself; seeing those needs Linux 5.5"))
             return ThreadPoolExecutor(1)
         raise UnsupportedError(
             "this machine cannot keep the command from the network and from other processes",

@@ -15,14 +15,16 @@ from torchext.processes.supervision import OWN_GROUP, fill_standard_streams, sta
 from torchext.sandbox import gateway, trackers
 from torchext.sandbox.access import Access, Rule
 from torchext.sandbox.keeper import Orders, keep
-from torchext.sandbox.layers import Layers
+from torchext.sandbox.layers import Layers, layer_of
 
 
 class Sandbox:
-    """A command writes to `ours` in place."""
+    """A command writes to `ours` in place. With `tells_of_compilers`, its keeper sends each `Compile`."""
 
-    def __init__(self, scratch: Scratch, access: Access, ours: Iterable[Path] = ()) -> None:
-        self._scratch, self._access = scratch, access
+    def __init__(
+        self, scratch: Scratch, access: Access, ours: Iterable[Path] = (), tells_of_compilers: bool = False
+    ) -> None:
+        self._scratch, self._access, self.tells_of_compilers = scratch, access, tells_of_compilers
         self._layers = Layers(scratch.path, ours, _downloads(), is_optional=access.allow_writes)
         self.root = self._layers.root
         (self.root / "keepers").mkdir()
@@ -47,7 +49,8 @@ class Sandbox:
         access = replace(self._access, hosts=(*self._access.hosts, *map(Rule, sockets)))
         ours, theirs = Pipe()
         with theirs, starting:
-            orders = Orders(self._layers.command(words), environ, access, self.root, theirs.fileno())
+            layer = layer_of(directory) if self.tells_of_compilers else None
+            orders = Orders(self._layers.command(words), environ, access, self.root, theirs.fileno(), layer)
             keeper = subprocess.Popen(
                 [*python_running("torchext.processes.child", "serve"), str(theirs.fileno())],
                 pass_fds=[theirs.fileno(), *self._scratch.holders],

@@ -15,6 +15,7 @@ from torchext.processes import process_fields
 from torchext.processes.family import everyone
 from torchext.sandbox.access import Refusal, ip_of
 from torchext.sandbox.network import Network
+from torchext.sandbox.starts import Starts
 from torchext.sandbox.system_v import Objects
 
 _MESSAGE_HEADER = 64  # the size of an mmsghdr, which starts with an address and its length
@@ -24,8 +25,8 @@ _WHICH_IS_A_PROCESS = {"setpriority": 0, "ioprio_set": 1}
 class Watch:
     """An answer is None to let the call go on, or else its result, which is minus an errno for a failure."""
 
-    def __init__(self, network: Network) -> None:
-        self._network, self.objects = network, Objects()
+    def __init__(self, network: Network, starts: Starts | None) -> None:
+        self._network, self.starts, self.objects = network, starts, Objects()
 
     def serve(self, library: ctypes.CDLL, listener: int) -> NoReturn:
         library.torchext_hear.restype = ctypes.c_char_p
@@ -39,6 +40,9 @@ class Watch:
                 library.torchext_answer(listener, call, result is None, result or 0)
 
     def _answer(self, name: str, thread: int, arguments: Sequence[int]) -> int | None:
+        if self.starts and name.startswith("exec"):
+            self.starts.hear(name, thread, arguments)
+            return None
         if name.startswith(("shm", "sem", "msg")):
             return self.objects.answer(name, arguments)
         first, second = (ctypes.c_int(each).value for each in arguments[:2])

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchext import needs, settings
 from torchext.job import queue
+from torchext.job.compilers import count_compilers
 from torchext.job.journal import forget_misses, warn_once
 from torchext.patching import MissingHookPoint, Patches, probing
 from torchext.store import Store
@@ -57,6 +58,7 @@ def serve_packs(patches: Patches, packs: Packs | None, strict: bool | None) -> N
 
     store = Store.open(sources, strict=strict)
     serve(patches, KernelServer(store, strict, fleet, codegen))
+    count_compilers(patches, strict and not any(server.is_recorder for server in _servers))
     _warn_of_other_software(store)
     for name, value in inherited.items():
         patches.set_variable(name, value)

@@ -12,6 +12,7 @@ from torchext.errors import BundleError, PackError
 from torchext.job.journal import warn_once, was_missed
 from torchext.job.misses import (
     DAMAGED,
+    FLUSHES_DENORMALS,
     NEVER_SEEN,
     NO_SUCH_TARGET,
     OTHER_OPTION,
@@ -51,6 +52,8 @@ def explain(wanted: Identity, target: str, store: Store) -> tuple[str, str]:
             present.update(Bundle.from_bytes(data).answered)
         except BundleError as error:
             return DAMAGED, error.message
+    if target in present:  # and yet it was not served
+        return FLUSHES_DENORMALS, "an earlier torchext had clang flush them, and this Triton does not"
     if present:
         return (
             NO_SUCH_TARGET,

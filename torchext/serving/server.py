@@ -4,8 +4,8 @@ import functools
 import json
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any
 
@@ -14,7 +14,7 @@ from triton import knobs
 from torchext import settings
 from torchext.bundle import Bundle
 from torchext.compiler.codegen import Codegen, choose_codegen
-from torchext.compiler.ensuring import ensure
+from torchext.compiler.ensuring import ensure, without_stale
 from torchext.compiler.recipe import Recipe
 from torchext.compiler.request import GENERATED, KernelRequest, Unservable
 from torchext.errors import BundleError, StrictMiss, UnsupportedError
@@ -63,6 +63,15 @@ class KernelServer:
     def leave_untimed(self, what: str) -> None:
         """For a build's report."""
 
+    @contextmanager
+    def missing_as(self, reason: str, detail: str) -> Iterator[None]:
+        """For a caller that knows why this thread's kernels may be absent."""
+        self._thread.why = reason, detail
+        try:
+            yield
+        finally:
+            self._thread.why = None
+
     @property
     def last_was_stored(self) -> bool:
         """Whether this thread's latest kernel came from the store."""
@@ -108,7 +117,8 @@ class KernelServer:
     def _count(self, request: KernelRequest, stored: Bundle | None) -> None:
         name, target = request.identity.name, request.target
         if stored is None:
-            self._miss(name, target, *misses.explain(request.identity, target, self.store))
+            why = getattr(self._thread, "why", None) or misses.explain(request.identity, target, self.store)
+            self._miss(name, target, *why)
             note_miss(request.identity.key)
             misses.warn_of_changing_constants(name, request.constants)
         elif target in stored.rejections and not request.trace.error:
@@ -119,14 +129,14 @@ class KernelServer:
     def look_up(self, request: KernelRequest) -> tuple[str, Bundle | None]:
         wanted, target = request.identity, request.target
         for key in chain([wanted.key], equivalent_keys(request, self.store)):
-            if bundle := self._answer(key, target):
+            if bundle := self._answer(key, target, wanted.options):
                 return key, bundle
         return wanted.key, None
 
-    def _answer(self, key: str, target: str) -> Bundle | None:
+    def _answer(self, key: str, target: str, options: Mapping[str, Any]) -> Bundle | None:
         for data in self.store.find(KERNELS, key):
             with suppress(BundleError):
-                if target in (bundle := Bundle.from_bytes(data)).answered:
+                if target in (bundle := without_stale(Bundle.from_bytes(data), options)).answered:
                     return bundle
         return None
 

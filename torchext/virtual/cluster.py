@@ -10,6 +10,7 @@ from typing import Any
 from torchext.compiler.recipe import KernelConfigs
 from torchext.errors import BuildError, UnsupportedError
 from torchext.sandbox import layers
+from torchext.sandbox.starts import Unseen
 from torchext.targets import Profile
 from torchext.targets.installed import local_software
 from torchext.virtual import messages, ranks
@@ -96,7 +97,7 @@ class Cluster:
                 self._compiled(run, process, [recipe.key for recipe in message.recipes])
             case messages.Kernel(key):
                 self._compiled(run, process, [key])
-            case messages.Note(text):
+            case messages.Note(text) | Unseen(text):
                 self.notes[text] = None
             case messages.Peak(size):
                 self.peak = max(self.peak, size)

@@ -52,7 +52,7 @@ def run_command(
         on_message(cluster.profile, message)
 
     with ExitStack() as stack:
-        sandbox = Sandbox(stack.enter_context(closing(Scratch())), access, ours)
+        sandbox = Sandbox(stack.enter_context(closing(Scratch())), access, ours, tells_of_compilers=is_gate)
         file = open_log(Path(access.log) if access.log else None) if access.log or not is_call else None
         log = Path(stack.enter_context(file).name) if file else None
         setting = Setting(sandbox, pickle.dumps(serve), variables, Log(file) if file else None)

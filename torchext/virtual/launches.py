@@ -10,8 +10,11 @@ import torch
 from torch._inductor import codecache, compile_fx
 from torch._inductor.runtime import benchmarking, triton_heuristics
 
+from torchext.inductor.tuning import DESCENT, has_winner
+from torchext.job.misses import FOUND_BY_TIMING, Miss
 from torchext.patching import Patches, expect
 from torchext.processes import send
+from torchext.serving import hook
 from torchext.targets import Profile
 from torchext.virtual import memory
 from torchext.virtual.properties import current_properties
@@ -27,15 +30,28 @@ def _run(kernel: Any, *args: Any, **kwargs: Any) -> None:
     """A launch compiles every candidate, if that is not done yet, and then only picks among them."""
     if not kernel.launchers:
         kernel.precompile()
+    if not hasattr(kernel, "has_run") and _would_descend(kernel) and (server := hook.active()):
+        server.leave_untimed(f"coordinate descent for {kernel.fn.__name__}")
+        Miss("kernel", kernel.fn.__name__, FOUND_BY_TIMING, DESCENT).count()
     if not hasattr(kernel, "has_run") and max(len(kernel.launchers), len(kernel.configs or ())) > 1:
         memory.allocate_storage(current_properties().L2_cache_size)  # as timing does, to flush that cache
     kernel.has_run = True
     del kernel.launchers[1:]
-    if kernel.inductor_meta.get("coordinate_descent_tuning"):
-        Worker.current.note("coordinate descent follows timings; only its starting configs are prebuilt")
+    if kernel.inductor_meta.get("combo_tuning_groups"):
+        Worker.current.note("a combo kernel's blocks follow timings; only its starting configs are prebuilt")
     for name, argument in zip(kernel.fn.arg_names, args, strict=False):
         if kernel.custom_kernel or not name.startswith("in_ptr"):
             memory.forget(argument)
+
+
+def _would_descend(kernel: Any) -> bool:
+    """Whether a node would go on to configs that no build can know, for want of a stored winner."""
+    is_free = kernel.heuristic_type.name not in ("TEMPLATE", "USER_AUTOTUNE", "FIXED")
+    return bool(
+        kernel.inductor_meta.get("coordinate_descent_tuning")
+        and getattr(kernel, "_should_coordesc_tune", is_free)
+        and not has_winner(kernel)
+    )
 
 
 def _benchmark(benchmarker: Any, _callable: Callable[[], Any], *args: Any, **kwargs: Any) -> float:

@@ -39,6 +39,7 @@ class Assignment:
     address: str
     serve: bytes  # a pickled function, to call once Triton is imported
     function: bytes | None  # that of a `Call`
+    counts_compilers: bool
 
 
 class Started(NamedTuple):

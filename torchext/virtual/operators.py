@@ -17,7 +17,7 @@ import torch
 from torchext.errors import TorchextError
 from torchext.patching import Patches, expect
 from torchext.targets import Profile
-from torchext.virtual import host_weights, memory
+from torchext.virtual import host_weights, memory, overrides
 from torchext.virtual.evaluate import evaluate
 from torchext.virtual.failures import describe
 from torchext.virtual.stand_ins import untraced
@@ -47,6 +47,7 @@ def _library(namespace: str) -> Any:
 def _evaluate(name: Any, /, *args: Any, **kwargs: Any) -> Any:
     if len(sys.modules) != _modules:
         replace_kernels()
+    overrides.launch_kernels(name, args, kwargs)
     return evaluate(name, *args, **kwargs)
 
 

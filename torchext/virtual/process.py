@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from torchext._imports import when_imported
+from torchext.job.compilers import count_compilers
 from torchext.needs import private
 from torchext.patching import Patches
 from torchext.processes import report_to, send
@@ -79,6 +80,8 @@ def start(is_torch_imported: bool = False) -> None:
     sys.modules["amdsmi"] = amdsmi
     trackers.turn_off(_patches)
     layers.patch_safetensors(_patches)
+    if given.counts_compilers:  # also those that this machine lacks, or that its keeper cannot see
+        count_compilers(_patches, strict=False)
 
     # A module that it names would be imported within `import torch`, too early to see this GPU.
     logs = None if is_torch_imported else os.environ.pop("TORCH_LOGS", None)

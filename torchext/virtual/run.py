@@ -12,7 +12,7 @@ import struct
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -20,11 +20,13 @@ from typing import Any
 from torchext import settings
 from torchext.errors import BuildError, Explained
 from torchext.job import journal
+from torchext.job.compilers import miss_of
 from torchext.processes.logs import Log
 from torchext.processes.supervision import Silence
 from torchext.redaction import secrets_in
 from torchext.sandbox import hub, keeper, layers, network
 from torchext.sandbox.access import Refusal
+from torchext.sandbox.programs import Compile
 from torchext.sandbox.sandbox import Sandbox
 from torchext.targets import Profile
 from torchext.targets.installed import is_rocm_torch
@@ -90,7 +92,14 @@ class Run:
         self._listener.listen()
         function = pickle.dumps(self.command.function) if isinstance(self.command, Call) else None
         given = messages.Assignment(
-            self.profile, self.command.label, self.rank, steps, address, setting.serve, function
+            self.profile,
+            self.command.label,
+            self.rank,
+            steps,
+            address,
+            setting.serve,
+            function,
+            setting.sandbox.tells_of_compilers,
         )
         (directory / "assignment").write_bytes(pickle.dumps(given))
         started = setting.sandbox.start(
@@ -196,6 +205,8 @@ class Run:
             case network.Reached(allow):
                 for each in [each for each in self.refused if each.allow == allow]:
                     del self.refused[each]
+            case Compile():
+                self.events.append(("miss", *astuple(miss_of(message))))
             case hub.Skipped(request):
                 self.skipped[request] = None
             case messages.Returned():
@@ -223,7 +234,9 @@ class Run:
         self.output.add(b"")
         for connection in self._connections:
             connection.close()
-        self.state, self.events = "over", list(journal.events(self._directory / "journal"))
+        # A compiler that Python started is known both to the journal and to the keeper.
+        written = collections.Counter(journal.events(self._directory / "journal"))
+        self.state, self.events = "over", [*(written | collections.Counter(self.events)).elements()]
         for name in ("inductor", "triton", "cache"):  # later ranks may still want what its layer has
             shutil.rmtree(self._directory / name, ignore_errors=True)
 

@@ -1,0 +1,42 @@
+"""Compiles that no graph's look-up shows: unplanned.py NAME ..."""
+
+import os
+import subprocess
+import sys
+import tempfile
+
+import torch
+
+
+def descent():
+    halve = torch.compile(lambda x: x / 2, options={"coordinate_descent_tuning": True})
+    halve(torch.empty(4, device="cuda"))
+
+
+def outer_product():
+    torch.bmm(torch.empty(2, 8, 1, device="cuda"), torch.empty(2, 1, 8, device="cuda"))
+
+
+def steered_by_an_outer_product():
+    """As a rotary embedding's table is small, and made so."""
+    ones = torch.ones(1, 1, 1, device="cuda")
+    assert (ones * 2 @ (ones * 3)).item() == 6
+
+
+def foreign_override():
+    from torch._native import registry
+
+    registry.register_op_override("flydsl", "aten", "tril", "CUDA", lambda *_: True, lambda x, *_: x.clone())
+    torch.empty(2, 2, device="cuda").tril()
+
+
+def compilers():
+    os.chdir(tempfile.mkdtemp())
+    os.system("touch direct.c hidden.c; echo cc -c hidden.c > build.sh")
+    subprocess.run(["cc", "-c", "direct.c"], check=True)
+    subprocess.run(["sh", "build.sh"], check=True)
+    os.system("./absent/hipcc -c absent.hip")
+
+
+for name in sys.argv[1:]:
+    globals()[name]()
