@@ -254,7 +254,7 @@ VIRTUAL_GPU = Feature(
     torch._C: _ensureCUDADeviceGuardSet _get_sdp_priority_order _dynamo.guards._empty_strided_cuda
     torch.cuda: Event Stream default_generators graphs._cuda_isCurrentStreamCapturing _CudaDeviceProperties
     torch.cuda: _cached_device_count _cudart _exchange_device _maybe_exchange_device _initialized
-    torch.cuda: _is_in_bad_fork _device_count_amdsmi
+    torch.cuda: _is_in_bad_fork _device_count_amdsmi _register_triton_kernels
     torch: version.cuda version.hip library._impls library.get_kernel _library.utils.lookup_op
     torch._dynamo: exc.BackendCompilerFailed maybe_mark_dynamic utils.common_constant_types utils.counters
     torch._inductor.compile_fx: cudagraphify(model)

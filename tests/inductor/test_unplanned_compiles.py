@@ -14,7 +14,9 @@ from support.node import RocmNode
 
 pytestmark = pytest.mark.long
 JOB = [sys.executable, tools.TESTS / "support/commands/unplanned.py"]
-EAGER = ["outer_product"] if tuple(map(int, version("torch").split(".")[:2])) >= (2, 14) else []
+EAGER = (
+    ["outer_product", "block_sparse"] if tuple(map(int, version("torch").split(".")[:2])) >= (2, 14) else []
+)
 
 
 def torchext(directory, gpus, *arguments):
@@ -45,4 +47,5 @@ def test_the_gate_fails_each_and_passes_once_their_hints_are_followed(tmp_path):
     assert torchext(tmp_path, [], "verify", pack, "--", *job)[1].returncode == 0
     node, started = torchext(tmp_path, [MI300X], "run", "--no-log", "--pack", pack, "--strict", "--", *job)
     assert started.returncode == 0, started.stderr
-    assert any("outer_product" in each.kernel for each in node.launches()) == bool(EAGER)
+    eager = {each.kernel for each in node.launches() if not each.kernel.startswith("triton_")}
+    assert eager >= ({"_bmm_outer_product_kernel", "_bsr_strided_addmm_kernel"} if EAGER else set())

@@ -122,6 +122,7 @@ def _on_device(original: Callable[..., Any]) -> Callable[..., Any]:
 def install(patches: Patches) -> None:
     patches.on_undo(_remove_kernels)
     replace_kernels()
+    torch.cuda._register_triton_kernels()  # for block-sparse products, as when a real GPU is first used
     host_weights.install(patches)
     for name, key in itertools.product(_RECURRENT, ("CUDA", "AutogradCUDA")):
         decompose = torch._library.utils.lookup_op(f"aten::{name}").decompose

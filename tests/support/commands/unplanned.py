@@ -17,8 +17,13 @@ def outer_product():
     torch.bmm(torch.empty(2, 8, 1, device="cuda"), torch.empty(2, 1, 8, device="cuda"))
 
 
+def block_sparse():
+    weight = torch.ones(16, 16, dtype=torch.float16).to_sparse_bsr((16, 16)).cuda()
+    torch.nn.functional.linear(torch.empty(16, 16, dtype=torch.float16, device="cuda"), weight)
+
+
 def steered_by_an_outer_product():
-    """As a rotary embedding's table is small, and made so."""
+    """Its values stay known, though a kernel is launched for it."""
     ones = torch.ones(1, 1, 1, device="cuda")
     assert (ones * 2 @ (ones * 3)).item() == 6
 
