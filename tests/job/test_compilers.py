@@ -80,6 +80,14 @@ def test_hooks_that_end_in_any_order_leave_nothing_behind():
     assert (os.system, subprocess.Popen._execute_child) == stock
 
 
+def test_a_graph_for_the_cpu_is_refused():
+    import torch
+
+    torch.compiler.reset()
+    with enable(strict=True), pytest.raises(StrictMiss, match="keep work for the CPU out of the graph"):
+        torch.compile(lambda x: x + 1)(torch.ones(2))
+
+
 def test_a_process_that_has_not_imported_triton_is_strict_too():
     program = (
         "import os, sys, torchext._autoload as a; a.autoload()\n"

@@ -26,7 +26,8 @@ from torchext.sandbox.programs import Compile, compile_in, script_in
 _OURS = ("torchext.processes.tools", "torchext.serving.triton_patches")
 _DRY_RUNS = {"ninja": ("-n", "-v"), "make": ("-n",), "gmake": ("-n",)}
 _BEFORE_A_COMMAND = re.compile(r"\w+=.*|if|then|else|do|exec|command|time|!|\{|\[\d+/\d+\]", re.DOTALL)
-_LAUNCHERS = ("env", "nice", "nohup", "timeout", "stdbuf", "taskset", "numactl", "flock")
+_LAUNCHERS = ("env", "nice", "nohup", "timeout", "stdbuf", "taskset", "numactl")
+_OF_A_LAUNCHER = re.compile(r"-.*|\w+=.*|\d\S*", re.DOTALL)
 _SECONDS_FOR_A_DRY_RUN = 60
 
 _installed = Patches()
@@ -49,8 +50,8 @@ def count_compilers(patches: Patches, strict: bool) -> None:
 
     if not _strictness:
         _installed.wrap(subprocess.Popen, "_execute_child", functools.partial(_checking, _of_popen))
-        for name, started in _STARTERS.items():
-            _installed.wrap(os, name, functools.partial(_checking, started))
+        for name in _STARTERS.keys() & vars(os).keys():
+            _installed.wrap(os, name, functools.partial(_checking, _STARTERS[name]))
     _strictness[token := object()] = strict
     patches.on_undo(stop)
 
@@ -120,7 +121,7 @@ def _compiles(program: Any, argv: Any, environ: Any = None, directory: Any = Non
     elif found := compile_in(program, words, Path(directory).joinpath):
         yield found
     elif os.path.basename(program) in _LAUNCHERS:
-        launched = [*dropwhile(lambda word: os.path.basename(word) not in ("sh", "bash", *_DRY_RUNS), words)]
+        launched = [*dropwhile(_OF_A_LAUNCHER.fullmatch, words)]
         yield from _compiles(launched[0], launched, environ, directory) if launched else ()
 
 
