@@ -32,7 +32,10 @@ def test_ranks_hear_each_other_and_a_pipelines_stages_are_found():
 
 
 def test_graphs_from_a_fake_group_give_eagers_losses_on_real_ranks(tmp_path):
-    """They are CPU graphs, which the stand-in node computes. Some of its ranks were not traced."""
+    """They are CPU graphs, which the stand-in node computes. Some of its ranks were not traced.
+
+    It compiles their C++, so it cannot be strict. That must be its only miss.
+    """
     job = [
         *TORCHRUN,
         "--nproc-per-node",
@@ -50,7 +53,7 @@ def test_graphs_from_a_fake_group_give_eagers_losses_on_real_ranks(tmp_path):
     )
     assert json.loads(done.stdout)["runs"][0]["world_size"] == 4
     done = RocmNode(tmp_path, [MI300X]).torchext(
-        "run", "--pack", "job.pack", "--strict", "--json", "--", *job, env=env, timeout=900
+        "run", "--pack", "job.pack", "--json", "--", *job, env=env, timeout=900
     )
     ranks = [json.loads(line) for line in done.stderr.splitlines() if line.startswith('{"ddp"')]
     assert len(ranks) == 4
@@ -58,7 +61,8 @@ def test_graphs_from_a_fake_group_give_eagers_losses_on_real_ranks(tmp_path):
         assert compiled == pytest.approx(eager, rel=1e-5)
         assert len(set(eager)) == 3
     counts = json.loads(done.stdout)["stats"]
-    assert (counts["graph_misses"], counts["graph_hits"]) == ({}, 4 * (3 * 2 + 1 + 2))  # DDP has three pieces
+    assert {miss["reason"] for miss in counts["details"]} == {"compiled on the node"}
+    assert counts["graph_hits"] == 4 * (3 * 2 + 1 + 2)  # DDP has three pieces
 
 
 def test_the_gate_passes_ranks_that_were_not_traced_and_fails_another_layout():
