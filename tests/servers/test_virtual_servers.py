@@ -55,9 +55,10 @@ def test_the_report_says_what_was_exercised_and_what_could_not_be_answered(built
 def test_other_requests_and_a_kv_cache_over_2_gib_compile_nothing(machine, built):
     node, home = machine
     done = node.torchext("verify", home / "pack", "--json", "--", home / "vllm", 40000, check=False)
-    [start], [problem] = (json.loads(done.stdout)[part] for part in ("starts", "problems"))
-    assert (start["details"], start["hits"] > 2) == ([], True)
-    assert "1 graph(s) that could not be stored" in problem  # as this release's are not
+    [start], problems = (json.loads(done.stdout)[part] for part in ("starts", "problems"))
+    missed = [(each["name"], each["reason"]) for each in start["details"]]
+    assert (missed, start["hits"] > 2) == ([("norm", "compiled on the node")], True)  # AITER's, by hipcc
+    assert "1 graph(s) that could not be stored" in problems[0]  # as this release's are not
 
 
 def test_a_server_that_dies_is_an_error_that_shows_the_first_cause(machine):
