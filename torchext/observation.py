@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -27,6 +27,7 @@ class Ran:
     torchs: dict[CodeType, dict[str, Any]] = field(default_factory=dict)
     # Others' code that torch called. What that calls in turn is part of its description.
     foreign: dict[CodeType, dict[str, Any]] = field(default_factory=dict)
+    on_call: Callable[[FrameType], object] | None = None  # hears each call of that, as it starts
     _settled: dict[int, CodeType] = field(default_factory=dict)
 
 
@@ -67,6 +68,9 @@ def _note(frame: FrameType) -> bool:
         if not _is_called_by_torch(frame):
             return False
         ran.foreign[code] = frame.f_globals
+        if ran.on_call:
+            ran.on_call(frame)
+            return False
     ran._settled[id(code)] = code
     return True
 
