@@ -212,14 +212,17 @@ FRAMES = Feature(
     "frames are neither stored nor used, so Dynamo traces as usual",
     """
     torch._C._dynamo.guards: GuardManager RootGuardManager.get_local_state DictGuardManager GlobalStateGuard
-    torch._C: DispatchKeySet.from_raw_repr
+    torch._C: DispatchKeySet.from_raw_repr _jit_get_schemas_for_operator
     torch._dynamo.convert_frame: _compile(code, globals, locals, closure, compiler_fn, cache_size, compile_id)
     torch._dynamo.convert_frame: exceeds_recompile_limit innermost_backend wrap_guarded_code get_compile_pg
     torch._dynamo.guards: GuardBuilder.add_python_lambda_leaf_guard_to_root GuardManagerWrapper(local_state)
     torch._dynamo.guards: CheckFunctionManager(f_code, output_graph) build_guard_function _get_closure_vars
     torch._dynamo.variables: builder.VariableBuilder functions.invoke_and_store_as_constant
     torch._dynamo.variables: TorchInGraphFunctionVariable.call_function PythonModuleVariable.tp_getattro_impl
-    torch._dynamo.symbolic_convert: InstructionTranslatorBase.load_builtin
+    torch._dynamo.variables: ConstDictVariable SetVariable BuiltinVariable.call_dir ConstantVariable
+    torch._dynamo.symbolic_convert: InstructionTranslatorBase.load_builtin InstructionTranslator.current_tx
+    torch._dynamo: source.NonSerializableSetGetItemSource.reconstruct
+    torch._dynamo.output_graph: OutputGraph.resolve_source_value
     torch._decomp: decomposition_table
     torch._dynamo: config.error_on_recompile eval_frame.skip_code output_graph.get_builtins_dict
     torch._dynamo: resume_execution.ContinueExecutionCache.lookup source.is_from_skip_guard_source

@@ -15,9 +15,11 @@ from torchext.store import Store
 
 pytestmark = [needs_frames, pytest.mark.long]
 IMPORTS = """
-import collections.abc, dataclasses, enum, inspect, operator, os, re, threading, types, typing, weakref
+import collections.abc, dataclasses, enum, functools, inspect, operator, os, re, sys, threading, types
+import typing, weakref
 import numpy as np, torch
 from torch import nn
+def library(): return torch.library.Library("reads", "FRAGMENT")
 """
 # What there is | what is read | the change
 CASES = r"""
@@ -94,6 +96,49 @@ K=typing.Union[int,str] | isinstance(1.0,K) | K=typing.Union[int,float]
 s={1,2} | len(s&{3}) | s.add(3)
 class S(str): pass\ns=S('a') | len(s) | s=S('ab')
 r=range(3) | r.stop | r=range(4)
+d=collections.OrderedDict(a=1,b=2) | [*d.values()][0] | d.move_to_end('a')
+d=collections.OrderedDict(a=1,b=2) | next(reversed(d))=='a' | d.move_to_end('a')
+class D(collections.OrderedDict): pass\nd=D(a=1,b=2) | [*d.values()][0] | d.move_to_end('a')
+class A: d=collections.OrderedDict(a=1,b=2) | [*A().d.values()][0] | A.d.move_to_end('a')
+d={'a':1,'b':2} | [*d.copy().values()][0] | d={'b':2,'a':1}
+d={'a':1,'b':2} | [*{**d}.values()][0] | d={'b':2,'a':1}
+d={'a':1,'b':2} | d.copy().popitem()[1] | d={'b':2,'a':1}
+d={'a':1,'b':2} | str(d).index('a') | d={'b':2,'a':1}
+d={'a':1,'b':2}\ndef g(**k): return [*k.values()][0] | g(**d) | d={'b':2,'a':1}
+d=collections.defaultdict(int,a=1,b=2) | [*dict(d).values()][0] | d['a']=d.pop('a')
+s=types.SimpleNamespace(a=1,b=2) | [*vars(s).values()][0] | del s.a; s.a=1
+m=nn.ModuleDict({'a':nn.Tanh(),'b':nn.ReLU()}) | [*m.values()][0](x) | m['a']=m.pop('a')
+m=nn.Linear(2,1) | next(m.parameters()).numel() | m._parameters['weight']=m._parameters.pop('weight')
+m=nn.Identity(); h=m.register_forward_hook(lambda m,a,r:r*2); m.register_forward_hook(lambda m,a,r:r+1) |
+    m(x) | m._forward_hooks.move_to_end(h.id)
+m=nn.Identity(); h=[m.register_forward_pre_hook(f) for f in (lambda m,a:a[0]*2,lambda m,a:a[0]+1)] |
+    m(x) | m._forward_pre_hooks.move_to_end(h[0].id)
+s=frozenset([1,9]) | [*s][0] | s=frozenset([9,1])
+s={'a','b','c'} | 'a' in s | s={'d','b','c'}
+s={'a','b','c'} | len(sorted(s)[0]) | s={'aa','b','c'}
+L=library() | hasattr(torch.ops.reads,'a') | L.define('a(Tensor x)->Tensor')
+L=library(); n=torch.ops.reads | getattr(n,'a',None) is None | L.define('a(Tensor x)->Tensor')
+L=library()\ndef g():\n try: return torch.ops.reads.a is None\n except AttributeError: return 2 |
+    g() | L.define('a(Tensor x)->Tensor')
+L=library(); L.define('a(Tensor x)->Tensor') | hasattr(torch.ops.reads.a,'b') | L.define('a.b(int x)->Tensor')
+m=sys.modules[__name__] | hasattr(m,'a') | a=1
+m=sys.modules['listed']=types.ModuleType('listed') | 'a' in dir(m) | m.a=1
+m=sys.modules[__name__]; K=[1]\ndef __getattr__(n): return K[0] if n=='a' else getattr(0,n) | m.a | K[0]=2
+K=[1]\nclass E(enum.Enum):\n A=1; B=2\n @classmethod\n def _missing_(c,v): return c(K[0]) | E(7).value | K[0]=2
+K=[1]\nclass M(type):\n def __instancecheck__(c,o): return K[0]==1\nclass A(metaclass=M): pass\nclass B: pass\na=B() |
+    isinstance(a,A) | K[0]=2
+K=[1]\nclass M(type):\n def __getattr__(c,n): return K[0] if n=='k' else getattr(0,n)\nclass A(metaclass=M): pass |
+    A.k | K[0]=2
+K=['a']\nclass M(type):\n def __repr__(c): return K[0]\nclass A(metaclass=M): pass | len(f'{A}') | K[0]='ab'
+K=['a']\nclass E(enum.Enum):\n A=1\n def __str__(s): return K[0] | len(f'{E.A}') | K[0]='ab'
+K=['a']\nclass A:\n def __repr__(s): return K[0]\na=A() | len(repr(a)) | K[0]='ab'
+K=[1]\nclass E(enum.Enum):\n A=1\n def __bool__(s): return K[0]==1 | 1 if E.A else 2 | K[0]=2
+K=[1]\nclass A:\n def __class_getitem__(c,k): return K[0] | A[0] | K[0]=2
+K=[1]\nclass A:\n def __getattribute__(s,n): return K[0] if n=='k' else object.__getattribute__(s,n)\na=A() |
+    a.k | K[0]=2
+K=[1]\nclass D:\n def __get__(s,o,t): return K[0]\nclass A: d=D()\na=A() | a.d | K[0]=2
+K=[1]\nclass A:\n def __index__(s): return K[0]\na=A() | (4,5,6)[a] | K[0]=2
+K=[1]\n@dataclasses.dataclass(frozen=True)\nclass A:\n k:int\n def __eq__(s,o): return K[0]==1 | A(1)==A(2) | K[0]=2
 """
 
 
@@ -107,13 +152,59 @@ def test_a_change_misses_or_gives_eagers_result(tmp_path, case):
         with mock.patch.dict(os.environ), imported(program=text) as program:
             exec(change, vars(program))
             call = torch.compile(program.call, backend=backend, options=LITE) if backend else program.call
-            return call(torch.ones(1))
+            try:
+                return call(torch.ones(1))
+            finally:
+                if hasattr(program, "L"):
+                    program.L._destroy()
 
     with serving(store, Role.BUILD) as seen:
         run(backend=seen.backend)
-    with serving(store, Role.NODE, traces=False) as seen:
-        torch.testing.assert_close(before := run(backend=seen.backend), run())
+    assert not seen.traced, "\n".join(seen.traced)
+    with serving(store, Role.NODE, traces=False) as seen, suppress(StrictMiss):
+        before = run(backend=seen.backend)
+    assert (seen.why, seen.hits > 0) == ("", True)
+    torch.testing.assert_close(before, run())
     expected = run(change)
     assert not is_close(expected, before), "the change must matter"
     with serving(store, Role.NODE, traces=False) as seen, suppress(StrictMiss):
         torch.testing.assert_close(run(change, seen.backend), expected)
+
+
+SETS = """
+class E(enum.Enum): A=1; B=2
+class A: pass
+S, F, ENUMS, KINDS, a = {'a','bb','ccc'}, frozenset({'a','bb',None}), {E.A,E.B}, {int,A}, A()
+"""
+
+
+def refusals(tmp_path, expression):
+    with (
+        imported(program=f"{IMPORTS}{SETS}def call(x): return x + 1, ({expression})") as program,
+        serving(Store.open([], tmp_path), Role.BUILD) as seen,
+    ):
+        torch.compile(program.call, backend=seen.backend, options=LITE)(torch.ones(1))
+    return " ".join(seen.traced)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    """[len(n) for n in S]; [*F]; tuple(ENUMS); list(KINDS); set(S).pop(); ''.join(S); str(F); next(iter(S-{'a'}))
+    [*({'a':1,'bb':2}.keys()&S)]; dict.fromkeys(S); sorted(S,key=bool); max(S,key=bool); sorted(zip(S,range(3)))
+    dict({('a',1),('b',2)}); [n for n in {'a','b','c'}]; sorted(enumerate(S)); sorted(map(str,[S]))
+    hash('a')%2; hash((1,None))%2; 'a'.__hash__()%2; id(A)%3; id(A)<id(E); len(repr(a))""".replace(
+        "\n    ", "; "
+    ).split("; "),
+)
+def test_what_rests_on_a_hash_or_an_address_is_not_stored(tmp_path, expression):
+    assert re.search("order of a set|hash|address", refusals(tmp_path, expression))
+
+
+@pytest.mark.parametrize(
+    "expression",
+    """'a' in S; None in F; E.A in ENUMS; A in KINDS; sorted(S); len(S&F); S==F; bool(S); max(S); {'a'}<=S
+    S.isdisjoint('a'); sorted(S|{'d'}); sorted(set('abc')); {'a','b'}; [*{1,2,3}]; hash(3); id(A)==id(E)
+    id(A) in {id(A):1}; {E.A:1}[E.A]; len({'a':1}.keys()-S); 1 if S else 2""".replace("\n    ", "; ").split("; "),
+)
+def test_a_set_in_any_order_costs_no_frame(tmp_path, expression):
+    assert refusals(tmp_path, expression) == ""

@@ -12,6 +12,7 @@ import os
 import re
 import sys
 import types
+from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -20,9 +21,10 @@ from typing import Any
 import torch
 
 from torchext.compiler.withholding import WITHHELD, digest_of
-from torchext.frames.prints import PLAIN, Prints, digest, is_fixed, name_of
+from torchext.frames.prints import PLAIN, Prints, digest, has_fixed_hash, is_fixed, name_of
 from torchext.graphs import overlooked
 from torchext.graphs.description import Description
+from torchext.graphs.entry import Unstorable
 from torchext.needs import private
 from torchext.patching import unpatched
 from torchext.targets.installed import file_digest
@@ -47,6 +49,7 @@ _IN_WORDS = {
     r"^operator\('(.*?)'.*": r"the operator \1",
     r"^defined\(.*": "the list of globals and builtins that it found",
     r"^getattr\(module\('(.*?)'\), '(\w+)'\)": r"G['__import_\1'].\2",
+    r"^ran\('(.*?)', '(.*?)'.*": r"the result of \1.\2()",
     r"^by_name\('(.*?)', '(.*?)'\)": r"\1.\2",
 }
 
@@ -57,6 +60,49 @@ def by_name(module: str, qualname: str) -> Any:
     for part in qualname.partition(".<locals>")[0].split("."):
         found = inspect.getattr_static(found, part)
     return found
+
+
+def expression_for(value: Any) -> str:
+    """For a module, a class or a function."""
+    if isinstance(value, types.ModuleType):
+        if sys.modules.get(name := value.__name__) is value:
+            return f"module({name!r})"
+        if name.startswith("torch.ops."):
+            return name
+        raise Unstorable(f"it uses the module {name}, which no name leads to")
+    for module, name in (
+        (getattr(value, "__module__", None), value.__qualname__),
+        *((each, value.__name__) for each in ("torch", "torch._C")),
+    ):
+        with suppress(ImportError, AttributeError):
+            if by_name(str(module), name) is value:
+                return f"by_name({module!r}, {name!r})"
+    raise Unstorable(f"it uses {name_of(value)}, which no name leads to")
+
+
+def functions_near(module: str, qualname: str, args: Sequence[Any]) -> Iterator[Any]:
+    """Those that the first argument's classes or the name lead to, with all that they wrap."""
+    found: list[Any] = []
+    for first in args[:1]:
+        kinds = (*type(first).__mro__, *(first.__mro__ if issubclass(type(first), type) else ()))
+        found += (vars(each).get(qualname.rpartition(".")[2]) for each in kinds)
+        found += torch.utils._pytree.SUPPORTED_NODES.get(type(first), ())
+    with suppress(ImportError, AttributeError):
+        found.append(by_name(module, qualname))
+    for each in found:
+        while each is not None:
+            if type(each) is types.FunctionType:
+                yield each
+            inner = (getattr(each, name, None) for name in ("__func__", "fget", "func", "__wrapped__"))
+            each = next(filter(None, inner), None)  # noqa: PLW2901
+
+
+def _moved(keys: Any) -> str:
+    """Dynamo's guards see an `OrderedDict` in the order in which it was filled."""
+    if not isinstance(keys, OrderedDict) or (ours := [*OrderedDict.keys(keys)]) == [*dict.keys(keys)]:
+        return ""
+    positions = {key: number for number, key in enumerate(dict.keys(keys))}
+    return f" in the order {[positions[key] for key in ours]}"
 
 
 def _source(module: str) -> str:
@@ -115,6 +161,8 @@ class Facts:
             "operator": _operator,
             "inputs": _inputs,
             "defined": _defined,
+            "ran": self._ran,
+            "member": lambda members, rank: list(members)[prints.positions(members)[rank]],
         }
 
     def add(self, expression: str, how: str, parent: int = -1) -> int:
@@ -149,6 +197,19 @@ class Facts:
     def _text(self, how: str, value: Any) -> str:
         return how and ("missing" if value is _ABSENT else str(getattr(self, how)(value)))
 
+    def _ran(self, module: str, qualname: str, code: str, /, *args: Any, **kwargs: Any) -> Any:
+        found = functions_near(module, qualname, args)
+        function = next(each for each in found if self._prints.of_code(each.__code__) == code)
+        try:
+            result = function(*args, **kwargs)
+        except Exception as error:
+            return type(error)
+        if qualname.endswith("__getattribute__"):  # the guards say how much of an ordinary attribute matters
+            with suppress(AttributeError, TypeError):
+                if result is object.__getattribute__(*args):
+                    return NotImplemented
+        return result
+
     def text(self, value: object) -> str:
         return str(value)
 
@@ -164,7 +225,11 @@ class Facts:
         return f"{self._prints.outline(shown)}#{self.read(value)}"
 
     def size(self, value: Any) -> str:
-        return f"of length {len(value)}"
+        return f"of length {len(value)}{_moved(value)}"
+
+    def order(self, value: Any) -> str:
+        keys = dict.keys(value) if isinstance(value, dict) else value
+        return f"{self._prints.outline(list(keys))}{_moved(value)}"
 
     def read(self, value: Any) -> str:
         """What an object is, which of the asked names it has, and which earlier one it also is."""
@@ -189,11 +254,20 @@ class Facts:
             for name, hooks in ((name, vars(value).get(name)) for name in _HOOKS):
                 marks = [vars(value).get(name + mark, ()) for mark in ("_with_kwargs", "_always_called")]
                 yield from (f"a hook in {name}{[int(key in each) for each in marks]}" for key in hooks or ())
+                if hooks and (moved := _moved(hooks)):
+                    yield name + moved
+        elif isinstance(value, torch._ops.OpOverloadPacket):
+            schemas = torch._C._jit_get_schemas_for_operator(value._qualified_op_name)
+            yield f"with the overloads {digest(sorted(map(str, schemas)))}"
+        elif isinstance(value, torch._ops.OpOverload):
+            yield f"with the schema {digest(str(value._schema), sorted(map(str, value.tags)))}"
         elif isinstance(value, torch.Tensor) and not self._asked.isdisjoint(_HISTORY):
             yield f"is_leaf={value.is_leaf}, is_view={value._is_view()}, retains_grad={value.retains_grad}"
         elif isinstance(value, dict | set | frozenset | types.MappingProxyType):
             keys = filter(self._may_be_asked, dict.keys(value) if isinstance(value, dict) else value)
             yield f"holding {{{', '.join(sorted(map(self._prints.outline, keys)))}}}"
+            if isinstance(value, set | frozenset) and all(map(has_fixed_hash, value)):
+                yield f"in the order {digest(*value)}"  # which the sets that are made from it inherit
         number = len(self.values) - 1
         if not isinstance(value, _VALUES) and (first := self._firsts.setdefault(id(value), number)) != number:
             yield f"one object with what was read as number {first}"

@@ -36,6 +36,7 @@ class CalledGraph:
         self.operations = inspection.operations(gm)
         self.expressions: set[str] = set()  # for the Python that a compile runs
         self.numbers: set[int] = set()
+        self.targets = [node.target for node in inspection.all_nodes(gm)]
         self.is_for_one_device = inspection.gpu_indices(gm, inputs) not in ([], [device])
         self.pieces: list[Piece | None] = []
         self.glue: Glue | None = None
@@ -61,7 +62,7 @@ class CalledGraph:
     def add(self, entry: Entry | None, place: Place, words: Words) -> None:
         """Its whole entry, or that of DDP's next piece."""
         index = "current" if place.device == self._device else place.device
-        key = entry and entry.key.withheld(words).to_json()  # a node may have hit an earlier entry
+        key = entry and entry.key.withheld(words).to_json()  # a node may have hit an earlier graph
         self.pieces.append((json.dumps(key, sort_keys=True), entry.guards, index) if entry else None)
 
     def finish(self, compiled: Any) -> None:

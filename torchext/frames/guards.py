@@ -159,6 +159,8 @@ class Tape:
                     )
                     if type(key := value if kind == "get_key" else keys.get("key")) in KEYS:
                         self.keys.add(key)
+                    if kind == "set_getitem":
+                        keys["index"] = prints.positions(values[at]).index(keys["index"])
                     is_ordered = isinstance(result, torch._C._dynamo.guards.DictGuardManager)
                     steps.append(("manager", at, kind, keys, names[-1], is_ordered and _size(value, prints)))
             elif (at := numbers.get(id(args[0]), -1)) < 0:
@@ -199,6 +201,8 @@ def _leaf(kind: str, args: Sequence[Any], value: Any, prints: Prints) -> Sequenc
     if kind in _PORTABLE:
         return args[:-2]
     if kind == "python":
+        if "___set_getitem" in str(args):
+            raise Unstorable("a guard takes a set's member by its position")
         return args
     raise Unstorable(f"Dynamo guards it with {kind}, which cannot be stored")
 
@@ -235,6 +239,8 @@ class Guards:
             value, keys = self._module, {"f_globals": self._module}
         else:
             try:
+                if kind == "set_getitem":
+                    keys = {"index": self._prints.positions(self._values[at])[keys["index"]]}
                 value = _ACCESSORS[kind](self._values[at], **keys)
             except Exception:
                 self._prints.expect(name, "missing", "there")

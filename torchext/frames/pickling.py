@@ -126,8 +126,5 @@ def loads(
                     return torch.device("cuda", device)
             raise pickle.UnpicklingError(f"unknown reference {saved[0]!r}")
 
-    if isinstance(first := Unpickler(stream).load(), dict):  # earlier entries are one pickle, all in clear
-        bind(first, [])
-        return first
-    live = bind(*first)
+    live = bind(*Unpickler(stream).load())
     return Unpickler(stream).load()

@@ -3,6 +3,7 @@
 They are part of a stored frame's format. Another text for the same object makes every such frame miss.
 """
 
+import collections
 import contextvars
 import enum
 import functools
@@ -62,6 +63,11 @@ def is_fixed(kind: type) -> bool:
     return bool(kind.__flags__ & _IMMUTABLE)
 
 
+def has_fixed_hash(value: Any) -> bool:
+    """Whether it is the same in each process."""
+    return all(map(has_fixed_hash, value)) if type(value) is tuple else type(value) in (bool, int, float)
+
+
 class Prints:
     """One serves one look-up, since a class can change before the next."""
 
@@ -72,6 +78,14 @@ class Prints:
         self.checks = 0  # that have passed
         self.words = TORCHS  # those that a miss may show
         self._bare: set[str] = set()  # texts that have a string without its quotes
+        self._positions: dict[int, tuple[Any, list[int]]] = {}
+
+    def positions(self, members: Any) -> list[int]:
+        """Of a set's members here, in an order that they have in any process."""
+        if id(members) not in self._positions:
+            texts = ["" if has_fixed_hash(each) else self.outline(each) for each in members]
+            self._positions[id(members)] = members, sorted(range(len(texts)), key=texts.__getitem__)
+        return self._positions[id(members)][1]
 
     def expect(self, place: str, here: object, stored: object) -> None:
         if here != stored and not (
@@ -191,6 +205,8 @@ class Prints:
 def _items(value: Any) -> Iterable[Any]:
     if isinstance(value, slice):
         return value.start, value.stop, value.step
+    if isinstance(value, collections.OrderedDict):  # which may have been moved about
+        return collections.OrderedDict.items(value)
     return dict.items(value) if isinstance(value, dict) else value
 
 
@@ -221,6 +237,6 @@ def _wrapped_in(value: Any) -> tuple[str, ...]:
         return "func", "args", "keywords"
     if isinstance(value, functools.cached_property):
         return ("func",)
-    if isinstance(value, property):
+    if isinstance(value, property | types.DynamicClassAttribute):
         return "fget", "fset"
     return ("__wrapped__",) if type(value) is _CACHED else ()

@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
-from torchext.frames.facts import KEYS, Facts, by_name, place_of
+from torchext.frames.calls import Calls
+from torchext.frames.facts import KEYS, Facts, expression_for, place_of
+from torchext.frames.order import Order
 from torchext.frames.prints import PLAIN, Prints, is_fixed, name_of, nested
 from torchext.graphs.entry import Unstorable
 from torchext.needs import private
@@ -27,12 +29,14 @@ _DERIVED = re.compile(
 _PURE = ("math", "re", "_operator", "torch.fx.experimental.symbolic_shapes")
 _MADE_BY_THE_TRACE = ("CONSTANT", "SYNTHETIC_LOCAL", "TEMP_LOCAL", "EPHEMERAL")
 _HOOKS = re.compile(r"_hooks(_with_kwargs|_always_called)?$")  # dicts whose keys are counters
+_ADDRESS = re.compile(r" at 0x[0-9a-f]{6,}>")
 _INDEXED = re.compile(r"cuda:\d|index=\d")
 
 
 class Reads:
     def __init__(self) -> None:
-        self._attempt: Any = None
+        self.calls, self._order = Calls(), Order(self.safely)
+        self._of_modules: dict[tuple[Any, str], str] = {}  # expressions, each with the source of its `_`
         self._sources: dict[Any, str] = {}  # each with how to describe it
         self._expressions: dict[str, str] = {}
         self._classes: dict[type, None] = {}
@@ -54,6 +58,9 @@ class Reads:
             "ConstantVariable.__init__": self._constant,
             "ConstantVariable.tp_getattro_impl": self._constant_attribute,
             "PythonModuleVariable.tp_getattro_impl": self._module_attribute,
+            "BuiltinVariable.call_dir": lambda _, __, of: self._of_module(of, "dir((_))", "text"),
+            "torch.BaseTorchVariable.call_obj_hasattr": self._torchs_attribute,
+            "TorchInGraphFunctionVariable.tp_getattro_impl": self._torchs_attribute,
             "dicts.SideEffectsProxyDict.__iter__": lambda proxy: self._listed.add(proxy.item.source),
             "dicts.SideEffectsProxyDict.__len__": lambda proxy: self._listed.add(proxy.item.source),
             "TensorVariable.method_attr_device": lambda of, _: self._found_devices.append(of.device),
@@ -71,6 +78,13 @@ class Reads:
         patches.wrap(translator, "load_builtin", partial(self._before, watcher=self._builtin))
         for kind in (variables.TorchInGraphFunctionVariable, variables.SkipFunctionVariable):
             patches.wrap(kind, "call_function", self._folding)
+        output = private("_dynamo.output_graph").OutputGraph
+        patches.wrap(output, "__init__", partial(self._before, watcher=self._start))
+        self._order.attach(patches)
+
+    def _start(self, *_: Any, **__: Any) -> None:
+        """Dynamo starts again for each graph break that it finds."""
+        self.calls, self._sources, self._of_modules, self._order.sources = Calls(), {}, {}, {}
 
     def _reading(self, original: Any) -> Any:
         def build(builder: Any, value: Any) -> Any:
@@ -109,14 +123,12 @@ class Reads:
             return None
 
     def _read(self, builder: Any, value: Any) -> None:
-        if (output := builder.tx.output) is not self._attempt:  # Dynamo has started again
-            self._attempt, self._sources = output, {}
-        source = builder.source
+        output, source = builder.tx.output, builder.source
         self._note_strings(value)
         self._seen.add(value if isinstance(value, type) else type(value))
         if type(value) is torch.device:
             self._found_devices.append(value)
-        if source.guard_source.name in _MADE_BY_THE_TRACE:
+        if not _can_be_read(source):
             return
         skips = output.tracing_context.guards_context.skip_install
         if skips or private("_dynamo.source").is_from_skip_guard_source(source):
@@ -129,6 +141,8 @@ class Reads:
         self._note_strings(value)
         if type(value) in KEYS and not self._is_listing_keys:
             self.asked.add(value)
+            if type(value) is str and _ADDRESS.search(value):
+                raise Unstorable("it makes a text with an object's address")
         elif type(value) is torch.device and value.index is not None:
             self._devices.append(value)
 
@@ -159,7 +173,20 @@ class Reads:
 
     def _module_attribute(self, module: Any, _: Any, name: str) -> None:
         if not (module.source and name in vars(module.value)):
-            self._expressions[f"getattr(module({module.value.__name__!r}), {name!r})"] = "whole"
+            self._of_module(module, f"getattr((_), {name!r})", "whole")
+
+    def _of_module(self, module: Any, expression: str, how: str) -> None:
+        """It may be one that cannot be imported, as a namespace of operators is."""
+        if module.python_type() is not types.ModuleType:
+            return
+        if _can_be_read(module.source):
+            self._of_modules[module.source, expression] = how
+        else:
+            self._expressions[expression.replace("(_)", expression_for(module.value))] = how
+
+    def _torchs_attribute(self, function: Any, _: Any, name: str) -> None:
+        if isinstance(function.value, torch._ops.OpOverloadPacket):
+            self._expressions[f"hasattr(torch.ops.{function.value}, {name!r})"] = "text"
 
     def _constant_attribute(self, constant: Any, _: Any, name: str) -> None:
         self.is_for_one_device |= type(constant.value) is torch.device and name != "type"
@@ -184,7 +211,7 @@ class Reads:
             *map(self._literal, args),
             *(f"{name}={self._literal(each)}" for name, each in kwargs.items()),
         ]
-        self._expressions[f"{_expression_for(function)}({', '.join(texts)})"] = "exact"
+        self._expressions[f"{expression_for(function)}({', '.join(texts)})"] = "exact"
 
     def _literal(self, variable: Any) -> str:
         value = variable.as_python_constant() if _is_known(variable) else variable
@@ -193,24 +220,34 @@ class Reads:
         self.is_for_one_device |= type(value) is torch.device and value.index is not None
         return repr(value)
 
-    def add_to(self, facts: Facts, inputs: Iterable[Any]) -> dict[Any, int]:
+    def add_to(self, facts: Facts, prints: Prints, inputs: Iterable[Any]) -> dict[Any, int]:
         """Gives the number of each source, among them `inputs`."""
         numbers: dict[Any, int] = {}
 
         def number_of(source: Any) -> int:
             if source not in numbers:
                 template, how = source._name_template, self._sources.get(source, "")
-                if isinstance(source, torch._guards.ChainedSource):
+                if isinstance(source, private("_dynamo.source").NonSerializableSetGetItemSource):
+                    rank = prints.positions(facts.values[base := number_of(source.base)]).index(source.index)
+                    numbers[source] = facts.add(f"member((_), {rank})", how, base)
+                elif "___set_getitem" in template:
+                    raise Unstorable("it takes a set's member by its position")
+                elif isinstance(source, torch._guards.ChainedSource):
                     numbers[source] = facts.add(template.format("(_)"), how, number_of(source.base))
                 else:
                     numbers[source] = facts.add(template, how)
             return numbers[source]
 
-        for source in (*self._sources, *inputs):
+        ordered = [*filter(_can_be_read, self._order.sources)]
+        for source in (*self._sources, *inputs, *ordered, *(each for each, _ in self._of_modules)):
             if facts.is_absent(number := number_of(source)):
                 raise Unstorable(f"{place_of(facts.facts, number)} cannot be read again")
         for source in filter(self._listed.__contains__, self._sources):
             facts.add("list(vars((_)))", "text", numbers[source])
+        for source in ordered:
+            facts.add("(_)", "size" if _HOOKS.search(source.name) else "order", numbers[source])
+        for (source, expression), how in self._of_modules.items():
+            facts.add(expression, how, numbers[source])
         for namespace, names in self._not_global.items():
             facts.add(f"defined({namespace}, *{sorted(names)})", "text")
         for expression, how in self._expressions.items():
@@ -235,9 +272,11 @@ class Reads:
                 facts.add(f"source({name!r})", "text")
         for kind in self._classes:
             if kind not in prints.classes:
-                facts.add(_expression_for(kind), "whole")
+                facts.add(expression_for(kind), "whole")
         covered = set(map(id, nested(prints.codes.values())))
         for code in traced:
+            if "__hash__" in code.co_names and code.co_name != "__hash__":
+                raise Unstorable("it calls __hash__(), whose result differs in each process")
             home = modules.get(code.co_filename) or code.co_filename.removeprefix("<frozen ").rstrip(">")
             if id(code) not in covered and not home.startswith("torch._dynamo"):
                 name = getattr(code, "co_qualname", code.co_name)
@@ -246,19 +285,10 @@ class Reads:
                     raise Unstorable(f"it calls {name}(), which no name leads to")
 
 
+def _can_be_read(source: Any) -> bool:
+    return bool(source) and source.guard_source.name not in _MADE_BY_THE_TRACE
+
+
 def _is_known(variable: Any) -> bool:
     """Without making Dynamo look at a value that it has not yet needed."""
     return bool(variable.is_realized() and variable.is_python_constant())
-
-
-def _expression_for(value: Any) -> str:
-    for module, name in (
-        (getattr(value, "__module__", None), value.__qualname__),
-        *((each, value.__name__) for each in ("torch", "torch._C")),
-    ):
-        try:
-            if by_name(str(module), name) is value:
-                return f"by_name({module!r}, {name!r})"
-        except (ImportError, AttributeError):
-            continue
-    raise Unstorable(f"it uses {name_of(value)}, which no name leads to")

@@ -4,12 +4,14 @@ import inspect
 import re
 import types
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
 
 from torchext.compiler.withholding import Words, digest_of
-from torchext.frames import pickling
+from torchext.frames import order, pickling
+from torchext.frames.comparison import Output
 from torchext.frames.facts import Facts, place_of
 from torchext.frames.graphs import CalledGraph
 from torchext.frames.guards import Tape
@@ -18,6 +20,7 @@ from torchext.frames.prints import Prints, digest
 from torchext.frames.reads import Reads
 from torchext.graphs.entry import Unstorable
 from torchext.needs import private
+from torchext.observation import Ran, observing
 from torchext.patching import Patches
 
 
@@ -36,7 +39,21 @@ class Recording:
         self._output: Any = None
         self.words = Words([code])  # that may be stored and shown
 
-    def attach(self, patches: Patches) -> None:
+    @contextmanager
+    def watching(self, *, to_store: bool) -> Iterator[None]:
+        """Around the trace. Without `to_store` it learns only what `output` needs."""
+        with Patches() as patches:
+            self._attach(patches, to_store)
+            if to_store:
+                self.reads.attach(patches)
+            with observing(Ran(on_call=self._on_call) if to_store else None):
+                yield
+
+    def _on_call(self, frame: types.FrameType) -> None:
+        if self._output is None:  # a look-up builds the guards again, and so runs what they run
+            self.reads.safely(self.reads.calls.note, frame)
+
+    def _attach(self, patches: Patches, to_store: bool) -> None:
         pgo, resumes = private("_dynamo.pgo"), private("_dynamo.resume_execution").ContinueExecutionCache
 
         def guarding(original: Any) -> Any:
@@ -48,16 +65,18 @@ class Recording:
                     is_wrapped=output_graph.torch_function_subclass_inlined
                     or output_graph.shape_env.specializations,
                 )
-                with Patches() as taping:
-                    self._tape.attach(taping)
+                with Patches() as taping, observing(None):
+                    if to_store:
+                        self._tape.attach(taping)
                     original(manager, f_code, output_graph, *args, **kwargs)
 
             return build
 
         def compiling(original: Any) -> Any:
             def call_user_compiler(output: Any, gm: Any, inputs: Any) -> Any:
-                self.graph = graph = self.reads.safely(CalledGraph, gm, inputs, self._device)
-                compiled = original(output, gm, inputs)
+                with observing(None):  # the graph's entry accounts for that
+                    self.graph = graph = self.reads.safely(CalledGraph, gm, inputs, self._device)
+                    compiled = original(output, gm, inputs)
                 if graph:
                     self._graphs[gm.meta["backend_id"]] = graph
                     self.reads.safely(graph.finish, compiled)
@@ -86,14 +105,18 @@ class Recording:
         patches.wrap(private("_dynamo.output_graph").OutputGraph, "call_user_compiler", compiling)
         patches.wrap(resumes, "lookup", resuming)
         patches.wrap(pgo, "update_automatic_dynamic", sizing)
-        self.reads.attach(patches)
+        order.spell_members(patches, self.reads.safely)
+
+    def output(self, guarded: Any) -> Output:
+        """Raises `Unstorable`."""
+        return Output(guarded.code, {name: self._installed(name) for name in self._output.installed}, self._sizes)
 
     def finish(self, guarded: Any) -> tuple[str, bytes]:
         """A digest that tells it from the same code's other frames, and the body. Raises `Unstorable`."""
         reads, output, prints = self.reads, self._output, Prints(self._device)
         if reads.refusal or output.is_wrapped:
             raise Unstorable(reads.refusal or "Dynamo wraps its graph in code that is not stored")
-        installed = {name: self._installed(name) for name in output.installed}
+        installed = self.output(guarded).installed
         graphs = [graph for name, graph in self._graphs.items() if name in installed]
         # The pickle's own words, and Dynamo's names for globals, are no more from outside than the code's.
         codes = [self._code, *output.traced, pickling.dumps.__code__]
@@ -106,9 +129,10 @@ class Recording:
 
         asked = reads.asked.union(classes, self._tape.keys, *(code.co_names for code in output.traced))
         facts = Facts(asked, self._local, self._module, prints)
-        numbers = reads.add_to(facts, (source for graph in graphs for source in graph.sources))
+        numbers = reads.add_to(facts, prints, (source for graph in graphs for source in graph.sources))
         prints.of_code(self._code)
         reads.add_code(facts, prints, output.traced)
+        reads.calls.add_to(facts, prints, reads.strings, [each for graph in graphs for each in graph.targets])
         for graph in graphs:
             tensors = ", ".join(f"V[{numbers[source]}]" for source in graph.sources)
             for expression in (*sorted(graph.expressions), f"inputs({graph.operations}, {tensors})"):
@@ -137,7 +161,8 @@ class Recording:
             "facts": facts.facts,
             "sizes": self._sizes,
         }
-        outside = Outside(reads.strings | {*filter(_is_text, self._tape.keys)}, words, self._places(facts))
+        met = reads.strings.union(reads.calls.strings, filter(_is_text, self._tape.keys))
+        outside = Outside(met, words, self._places(facts))
         data = pickling.dumps(body, head, self._code, self._device, names, reads.addresses, outside)
         told: list[Any] = [step[2:] for step in steps if step[0] not in ("manager", "lambda")]
         told += [graph.pieces for graph in graphs]

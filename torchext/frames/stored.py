@@ -7,6 +7,7 @@ from typing import Any
 
 from torchext.compiler.withholding import Text, Words
 from torchext.frames import outside, pickling
+from torchext.frames.comparison import Output
 from torchext.frames.facts import Facts
 from torchext.frames.guards import Guards
 from torchext.frames.prints import Prints, Stale
@@ -35,14 +36,13 @@ class StoredFrame:
         self._stored = stored = pickling.loads(body, code, device, self._bind)
         self._guards = Guards(stored["steps"], stored["state"], local, module, prints).wrapper
         Facts(self._asked, local, module, prints).check(stored["facts"])
+        self.output = Output(stored["code"], stored["installed"], stored["sizes"])
         # For each: its pieces, and the code that joins them.
         self.graphs = {name: args for name, (what, *args) in stored["installed"].items() if what == "graph"}
 
     def _bind(self, head: Mapping[str, Any], needed: Sequence[Any]) -> list[Text]:
         module, prints, self._asked = self._module, self._prints, head["asked"]
-        prints.words = Words(
-            [self._code], () if "code" in head else self._asked
-        )  # an earlier one has secrets
+        prints.words = Words([self._code], self._asked)
         if head["device"] is not None:
             prints.expect("the GPU's index, on which it depends,", self._device, head["device"])
         for name, (what, *args) in head["installed"].items():

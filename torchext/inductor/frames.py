@@ -10,6 +10,7 @@ import torch
 
 from torchext.compiler.withholding import TORCHS, Words
 from torchext.frames import key as frame_key
+from torchext.frames.comparison import Output, difference
 from torchext.frames.graphs import joined, where
 from torchext.frames.prints import Prints, Stale
 from torchext.frames.recording import Recording
@@ -121,16 +122,30 @@ class _Frame:
                 found = search(self._store, key, [key], self._place, self._open)
             if isinstance(found, Hit):
                 count_hit("frame", self._name)
-                return found.result if self._is_used else trace()  # the gate looks up its graph as well
+                return found.result if self._is_used else self._compare(found.result, trace)
             miss = self._nearest[1] if self._nearest else found or self._explain(key)
         if not self._policy.stores:
             return self._trace(trace, miss)
         recording = Recording(self._code, *self._scopes, self._place.device or 0)
-        with Patches() as patches:
-            recording.attach(patches)
+        with recording.watching(to_store=True):
             result = self._trace(trace, miss)
         if result.guarded_code:
             self._save(key, recording, result.guarded_code)
+        return result
+
+    def _compare(self, stored: Output, trace: Callable[[], Any]) -> Any:
+        """The gate traces a frame that hits, so its graphs are looked up as well."""
+        recording = Recording(self._code, *self._scopes, self._place.device or 0)
+        with recording.watching(to_store=False):
+            result = trace()
+        why: str | None = "Dynamo gives up on it, though a frame is stored"
+        if result.guarded_code:
+            try:
+                why = difference(stored, recording.output(result.guarded_code), Prints(self._place.device))
+            except Unstorable as error:
+                why = f"a frame is stored, but now {error}"
+        if why:
+            Miss("graph", self._name, misses.NOT_AS_FRESH, self._words.shown(why)).count()
         return result
 
     def _trace(self, trace: Callable[[], Any], miss: Miss | None) -> Any:
@@ -172,7 +187,7 @@ class _Frame:
                     return found or self._miss(misses.NEVER_SEEN, "its graph is no longer stored")
                 results[symbol].append(found.result)
         if not self._is_used:
-            return Hit(name, None)
+            return Hit(name, frame.output)
         graphs = {
             symbol: joined([load_without_graph(each, self._config) for each in results[symbol]], glue)
             for symbol, (_, glue) in frame.graphs.items()
@@ -191,6 +206,8 @@ class _Frame:
         )
         others = [entry.key for data in stored if (entry := Entry.from_bytes(data or b""))]
         same = [other for other in others if other.options[frame_key.CODE] == key.options[frame_key.CODE]]
+        if same and not (same := [other for other in same if other.edition == key.edition]):
+            return self._miss(misses.NEVER_SEEN, "an earlier torchext checked too little of it; build it again")
         if found := [miss for other in same for miss in differences(key, other, self._store.has_command)]:
             return min(found, key=lambda miss: (miss.reason != misses.OTHER_OPTION, len(miss.detail)))
         if others:

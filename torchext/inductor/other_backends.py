@@ -3,8 +3,10 @@
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
+
+import torch
 
 from torchext import needs
 from torchext._imports import when_imported
@@ -54,9 +56,13 @@ def patch(patches: Patches, backend: Backend) -> Callable[..., Any]:
 
     def join_dynamo() -> None:
         if backend.role is not Role.FORECAST:
-            with suppress(MissingHookPoint):  # a node that is asked to use frames says so
+            try:
                 needs.FRAMES.check()
                 frames.patch(patches, backend.role, backend.log)
+            except MissingHookPoint as error:
+                # Of another release, a node that is asked to use frames says so.
+                if torch.__version__.startswith(tuple(f"{each}." for each in needs.FRAMES.releases)):
+                    backend.log.traced(f"every frame: {error.message}")
 
     stock.patch(patches)
     patches.on_undo(when_imported("torch._dynamo", join_dynamo))

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import json
 import re
 
 KERNELS = "kernels"
 RECIPES = "recipes"
 MAX_ENTRY_BYTES = 256 << 20
+FRAMES_EDITION = 3
 
 _KIND = re.compile(
     r"kernels|recipes|helpers|forecasts|(?:frames|graphs|hints|tuning)/[a-z0-9][a-z0-9_-]{0,31}"
@@ -45,6 +47,16 @@ def suffix(kind: str) -> str:
 def target_of(kind: str) -> str | None:
     """The target that a kind of frames, graphs, hints or tuning belongs to."""
     return kind.partition("/")[2] or None
+
+
+def is_retired(kind: str, data: bytes) -> bool:
+    """A frame of an earlier edition, which no node uses and which may hold a secret."""
+    try:
+        return kind.startswith("frames/") and (
+            json.loads(data.partition(b"\n")[0])["key"].get("edition", 1) < FRAMES_EDITION
+        )
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return False
 
 
 def checksum(kind: str, key: str, data: bytes) -> bytes:

@@ -236,7 +236,8 @@ def _sorted(entries: Iterable[tuple[str, str, bytes]], spool: BinaryIO) -> Itera
 
 
 def _merged(streams: Iterable[Iterator[_Item]], fuse: Fuse) -> Iterator[_Item]:
-    for _, copies in itertools.groupby(heapq.merge(*streams, key=_name), key=_name):
+    items = (each for each in heapq.merge(*streams, key=_name) if not entry.is_retired(each[0].kind, each[1]))
+    for _, copies in itertools.groupby(items, key=_name):
         yield functools.reduce(functools.partial(_combined, fuse), copies)
 
 

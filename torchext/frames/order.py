@@ -1,0 +1,159 @@
+"""Watches what a trace does with that which another process has in another order, or at another address.
+
+Dynamo keeps a dict's or a set's contents in one attribute, and an address in another. Each read of those
+counts as depending on it, unless it is for one of the operations listed here.
+"""
+
+import inspect
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from torchext.frames.prints import has_fixed_hash
+from torchext.graphs.entry import Unstorable
+from torchext.needs import private
+from torchext.patching import Patches
+
+# Dynamo's functions, and Python's builtins, whose outcome is the same in any order.
+_LOOKUPS = {
+    *("__contains__", "sq_contains_impl", "sq_length_impl", "mp_length_impl", "len"),
+    *("is_python_constant", "has_new_items", "install_dict_contains_guard", "install_set_contains_guard"),
+    *("getitem_const", "getitem_const_raise_exception_if_absent", "maybe_getitem_const", "mp_subscript_impl"),
+    *("mp_ass_subscript_impl", "realize_key_vt", "get", "setdefault", "__getitem__", "__setitem__", "safely"),
+}
+_OF_SETS = {
+    *("add", "remove", "discard", "clear", "copy", "update", "union", "isdisjoint", "_ordering_test"),
+    *(name + end for name in ("intersection", "difference", "symmetric_difference") for end in ("", "_update")),
+    *(f"nb_{how}{name}_impl" for name in ("or", "and", "xor", "subtract") for how in ("", "inplace_")),
+    *("tp_richcompare_impl", "tp_init_impl", "hash_impl"),
+}
+_BUILTINS = {len, bool, set, frozenset, sorted, min, max, isinstance, type} | {
+    getattr(operator, name)
+    for name in "contains not_ eq ne lt le gt ge or_ and_ xor sub ior iand ixor isub".split()  # noqa: SIM905
+}
+_ABSENT = object()
+_SET_ORDER = "it depends on the order of a set, which differs in each process; sorted() gives one order"
+
+
+def callers(frame: FrameType | None) -> Iterator[FrameType]:
+    """As far as the instruction that Dynamo is tracing."""
+    while frame and frame.f_code.co_name not in ("step", "_compile"):
+        yield frame
+        frame = frame.f_back
+
+
+class Order:
+    """`safely` calls a watcher, and takes what that raises for a refusal."""
+
+    def __init__(self, safely: Callable[..., Any]) -> None:
+        self._safely = safely
+        self.sources: dict[Any, None] = {}  # of the dicts and sets whose order was used
+        self._addresses: set[int] = set()
+
+    def attach(self, patches: Patches) -> None:
+        variables = private("_dynamo.variables")
+        self._on_read(patches, variables.ConstDictVariable, "items", self._dict)
+        self._on_read(patches, variables.SetVariable, "items", self._set)
+
+        def calling(original: Any) -> Any:
+            def call_builtin(builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+                result = original(builtin, tx, args, kwargs)
+                if builtin.fn is hash:
+                    self._safely(_hashed, args[0])
+                elif builtin.fn is id and isinstance(result, variables.ConstantVariable):
+                    address = vars(result)["value"]
+                    if not self._addresses:  # most traces are spared this
+                        self._on_read(patches, variables.ConstantVariable, "value", self._number)
+                    self._addresses.add(address)
+                return result
+
+            return call_builtin
+
+        patches.wrap(variables.BuiltinVariable, "call_function", calling)
+
+    def _on_read(self, patches: Patches, kind: type, name: str, watcher: Callable[..., None]) -> None:
+        def read(variable: Any) -> Any:
+            if (value := vars(variable).get(name, _ABSENT)) is _ABSENT:
+                raise AttributeError(name)
+            self._safely(watcher, variable, value, sys._getframe(1))
+            return value
+
+        before = vars(kind).get(name, _ABSENT)
+        setattr(kind, name, property(read, lambda variable, value: vars(variable).update({name: value})))
+        patches.on_undo(lambda: delattr(kind, name) if before is _ABSENT else setattr(kind, name, before))
+
+    def _dict(self, variable: Any, _: Any, frame: FrameType) -> None:
+        if variable.source and not _is_blind(frame, {len, bool}):
+            self.sources[variable.source] = None
+
+    def _set(self, variable: Any, items: Any, frame: FrameType) -> None:
+        if len(items) < 2 or _is_blind(frame, _BUILTINS, "compile_subgraph"):
+            return
+        if variable.python_type() in (set, frozenset) and not all(_is_fixed(each.vt) for each in items):
+            raise Unstorable(_SET_ORDER)
+        if variable.source:
+            self.sources[variable.source] = None
+
+    def _number(self, _: Any, value: Any, frame: FrameType) -> None:
+        """An address may be a key, or be compared for equality."""
+        if type(value) is int and value in self._addresses:
+            at = private("_dynamo.symbolic_convert").InstructionTranslator.current_tx().output.current_tx
+            is_compared = at.current_instruction.opname in ("CONTAINS_OP", "IS_OP")
+            is_compared |= at.current_instruction.argval in ("==", "!=")
+            if not (is_compared or _is_blind(frame, {id}, "compile_subgraph", "hash_impl", "__eq__")):
+                raise Unstorable("it computes with an object's address")
+
+
+def spell_members(patches: Patches, safely: Callable[..., Any]) -> None:
+    """Dynamo's bytecode would take a set's member by its position. A string is guarded, so it can be spelt."""
+
+    def spelling(original: Any) -> Any:
+        def reconstruct(source: Any, codegen: Any) -> None:
+            def is_spelt() -> bool:
+                members = codegen.tx.output.resolve_source_value(source.base)
+                if type(member := codegen.tx.output.resolve_source_value(source)) is str:
+                    codegen.append_output(codegen.create_load_const(member))
+                elif len(members) > 1 and not all(map(has_fixed_hash, members)):
+                    raise Unstorable(_SET_ORDER)
+                return type(member) is str
+
+            if not safely(is_spelt):
+                original(source, codegen)
+
+        return reconstruct
+
+    patches.wrap(private("_dynamo.source").NonSerializableSetGetItemSource, "reconstruct", spelling)
+
+
+def _is_blind(frame: FrameType, builtins: set[Any], *more: str) -> bool:
+    """The innermost operation decides."""
+    variables = private("_dynamo.variables")
+    for each in callers(frame):
+        name = each.f_locals.get("name") if each.f_code.co_name == "call_method" else each.f_code.co_name
+        if name in more or name in _LOOKUPS or (name == "__init__" and each is frame):
+            return True
+        if "truth_fn" in each.f_code.co_freevars:  # an `if`
+            return True
+        if name in _OF_SETS and more:
+            return isinstance(each.f_locals.get("self"), variables.SetVariable | variables.dicts.DictViewVariable)
+        if name == "tp_iter_impl":
+            return False
+        if name == "call_function" and "self" in (local := each.f_locals):
+            function = inspect.getattr_static(local["self"], "fn", None)
+            return function in builtins and "key" not in local.get("kwargs", ())
+    return False
+
+
+def _is_fixed(variable: Any) -> bool:
+    return bool(variable.is_python_constant()) and has_fixed_hash(variable.as_python_constant())
+
+
+def _hashed(variable: Any) -> None:
+    """A class's own `__hash__` only files its object under a key."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name != "hash_impl":
+        frame = frame.f_back
+    if not (frame or _is_fixed(variable)):
+        raise Unstorable("it calls hash(), whose result differs in each process")
