@@ -91,3 +91,14 @@ def test_what_one_node_has_tuned_no_other_node_and_no_later_build_leaves_open(tm
         assert (done["stats"]["details"], done["stats"]["graph_hits"]) == ([], 3)
         assert second.calls("hipEventElapsedTime") == []
         assert len(second.launches()) < 10
+
+
+@needs_frames
+def test_the_order_of_imports_does_not_matter(tmp_path):
+    text = "import torch._inductor.config; torch.compile(lambda x: x.sin())(torch.randn(8, device='cuda'))"
+    job, pack = ["--", sys.executable, "-c", text], tmp_path / "job.pack"
+    built = torchext(RocmNode(tmp_path, []), "build", "--json", "--arch=mi300x", "-o", pack, *job)
+    [gated] = torchext(RocmNode(tmp_path, []), "verify", "--json", pack, *job)["starts"]
+    flags = ["--json", "--no-log", "--strict", "--skip-tracing"]
+    started = torchext(RocmNode(tmp_path, [MI300X]), "run", "--pack", pack, *flags, *job)["stats"]
+    assert (built["frames"], gated["frame_hits"], started["frame_hits"]) == (1, 1, 1)

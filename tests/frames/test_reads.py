@@ -15,8 +15,8 @@ from torchext.store import Store
 
 pytestmark = [needs_frames, pytest.mark.long]
 IMPORTS = """
-import collections.abc, dataclasses, enum, functools, inspect, operator, os, re, sys, threading, types
-import typing, weakref
+import abc, collections.abc, dataclasses, enum, functools, inspect, operator, os, re, sys, threading, types
+import typing, weakref, torch.utils._pytree as P
 import numpy as np, torch
 from torch import nn
 def library(): return torch.library.Library("reads", "FRAGMENT")
@@ -124,10 +124,11 @@ L=library(); L.define('a(Tensor x)->Tensor') | hasattr(torch.ops.reads.a,'b') | 
 m=sys.modules[__name__] | hasattr(m,'a') | a=1
 m=sys.modules['listed']=types.ModuleType('listed') | 'a' in dir(m) | m.a=1
 m=sys.modules[__name__]; K=[1]\ndef __getattr__(n): return K[0] if n=='a' else getattr(0,n) | m.a | K[0]=2
-K=[1]\nclass E(enum.Enum):\n A=1; B=2\n @classmethod\n def _missing_(c,v): return c(K[0]) | E(7).value | K[0]=2
-K=[1]\nclass M(type):\n def __instancecheck__(c,o): return K[0]==1\nclass A(metaclass=M): pass\nclass B: pass\na=B() |
+K=[1]\nclass E(enum.Enum):\n A=1; B=2\n @classmethod\n def _missing_(c,v): return c(K[0]) |
+    E(7).value | K[0]=2
+K=[1]\nclass M(type):\n def __instancecheck__(c,o): return K[0]==1\nA=M('A',(),{})\nclass B: pass\na=B() |
     isinstance(a,A) | K[0]=2
-K=[1]\nclass M(type):\n def __getattr__(c,n): return K[0] if n=='k' else getattr(0,n)\nclass A(metaclass=M): pass |
+K=[1]\nclass M(type):\n def __getattr__(c,n): return K[0] if n=='k' else getattr(0,n)\nA=M('A',(),{}) |
     A.k | K[0]=2
 K=['a']\nclass M(type):\n def __repr__(c): return K[0]\nclass A(metaclass=M): pass | len(f'{A}') | K[0]='ab'
 K=['a']\nclass E(enum.Enum):\n A=1\n def __str__(s): return K[0] | len(f'{E.A}') | K[0]='ab'
@@ -138,7 +139,14 @@ K=[1]\nclass A:\n def __getattribute__(s,n): return K[0] if n=='k' else object._
     a.k | K[0]=2
 K=[1]\nclass D:\n def __get__(s,o,t): return K[0]\nclass A: d=D()\na=A() | a.d | K[0]=2
 K=[1]\nclass A:\n def __index__(s): return K[0]\na=A() | (4,5,6)[a] | K[0]=2
-K=[1]\n@dataclasses.dataclass(frozen=True)\nclass A:\n k:int\n def __eq__(s,o): return K[0]==1 | A(1)==A(2) | K[0]=2
+K=[1]\n@dataclasses.dataclass(frozen=True)\nclass A:\n k:int\n def __eq__(s,o): return K[0]==1 |
+    A(1)==A(2) | K[0]=2
+K=[1]\nclass A(abc.ABC):\n __subclasshook__=classmethod(lambda c,o:K[0]==1)\nissubclass(int,A) |
+    issubclass(int,A) | K[0]=2; A._abc_caches_clear()
+K=[1]\nclass A:\n def __len__(s): return K[0]\na=A() | len(a) | K[0]=2
+K=[1]\nclass E(enum.Enum):\n A=1\n def __format__(s,f): return 'a'*K[0] | len(format(E.A,'x')) | K[0]=2
+K=[1]\nclass A: pass\na=A()\ndef g(a): return [K[0]],None\nP.register_pytree_node(A,g,g) |
+    P.tree_leaves(a)[0] | K[0]=2
 """
 
 
@@ -175,6 +183,10 @@ SETS = """
 class E(enum.Enum): A=1; B=2
 class A: pass
 S, F, ENUMS, KINDS, a = {'a','bb','ccc'}, frozenset({'a','bb',None}), {E.A,E.B}, {int,A}, A()
+class Cached(enum.Enum):
+    A=1
+    _missing_=classmethod(functools.cache(lambda c,v: c.A))
+Cached(2)
 """
 
 
@@ -189,12 +201,11 @@ def refusals(tmp_path, expression):
 
 @pytest.mark.parametrize(
     "expression",
-    """[len(n) for n in S]; [*F]; tuple(ENUMS); list(KINDS); set(S).pop(); ''.join(S); str(F); next(iter(S-{'a'}))
-    [*({'a':1,'bb':2}.keys()&S)]; dict.fromkeys(S); sorted(S,key=bool); max(S,key=bool); sorted(zip(S,range(3)))
-    dict({('a',1),('b',2)}); [n for n in {'a','b','c'}]; sorted(enumerate(S)); sorted(map(str,[S]))
-    hash('a')%2; hash((1,None))%2; 'a'.__hash__()%2; id(A)%3; id(A)<id(E); len(repr(a))""".replace(
-        "\n    ", "; "
-    ).split("; "),
+    """[len(n) for n in S]; [*F]; tuple(ENUMS); list(KINDS); set(S).pop(); ''.join(S); str(F)
+    next(iter(S-{'a'})); [*({'a':1,'bb':2}.keys()&S)]; dict.fromkeys(S); sorted(S,key=bool); max(S,key=bool)
+    sorted(zip(S,range(3))); dict({('a',1),('b',2)}); [n for n in {'a','b','c'}]; sorted(enumerate(S))
+    sorted(map(str,[S])); hash('a')%2; hash((1,None))%2; 'a'.__hash__()%2; id(A)%3; id(A)<id(E)
+    len(repr(a))""".replace("\n    ", "; ").split("; "),
 )
 def test_what_rests_on_a_hash_or_an_address_is_not_stored(tmp_path, expression):
     assert re.search("order of a set|hash|address", refusals(tmp_path, expression))
@@ -204,7 +215,13 @@ def test_what_rests_on_a_hash_or_an_address_is_not_stored(tmp_path, expression):
     "expression",
     """'a' in S; None in F; E.A in ENUMS; A in KINDS; sorted(S); len(S&F); S==F; bool(S); max(S); {'a'}<=S
     S.isdisjoint('a'); sorted(S|{'d'}); sorted(set('abc')); {'a','b'}; [*{1,2,3}]; hash(3); id(A)==id(E)
-    id(A) in {id(A):1}; {E.A:1}[E.A]; len({'a':1}.keys()-S); 1 if S else 2""".replace("\n    ", "; ").split("; "),
+    id(A) in {id(A):1}; {E.A:1}[E.A]; len({'a':1}.keys()-S); 1 if S else 2""".replace("\n    ", "; ").split(
+        "; "
+    ),
 )
 def test_a_set_in_any_order_costs_no_frame(tmp_path, expression):
     assert refusals(tmp_path, expression) == ""
+
+
+def test_a_cached_answer_of_python_that_dynamo_runs_is_not_stored(tmp_path):
+    assert "from the cache of program.Cached" in refusals(tmp_path, "Cached(2) is Cached.A")

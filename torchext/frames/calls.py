@@ -3,6 +3,7 @@
 No guard covers what that reads. So each call becomes a fact: a look-up makes it again, as a trace would.
 """
 
+import abc
 import enum
 import inspect
 import types
@@ -14,7 +15,7 @@ import torch
 
 from torchext.frames.facts import Facts, expression_for, functions_near
 from torchext.frames.order import callers
-from torchext.frames.prints import PLAIN, Prints, name_of
+from torchext.frames.prints import CACHED, PLAIN, Prints, layers, name_of
 from torchext.graphs.entry import Unstorable
 from torchext.observation import is_stock, package_of
 
@@ -51,6 +52,21 @@ class Calls:
         self._operations: dict[Any, str] = {}  # each node that ran some on fake tensors, and what that was
         self._places: dict[int, str] = {}
         self.strings: set[Any] = set()  # among the arguments
+        self._kinds: set[type] = set()
+        self._hits: dict[Any, int] = {}
+
+    def watch(self, kind: type) -> None:
+        """A cache can answer for one of its methods, and then no Python runs."""
+        if kind in self._kinds:
+            return
+        self._kinds.add(kind)
+        for owner in (*kind.__mro__, *inspect.getmro(type(kind))):
+            for name, member in () if is_stock(owner.__module__.partition(".")[0]) else vars(owner).items():
+                if name == "__subclasshook__" and isinstance(kind, abc.ABCMeta):
+                    kind._abc_caches_clear()  # type: ignore[attr-defined]
+                for each in layers(member):
+                    if type(each) is CACHED:
+                        self._hits.setdefault(each, each.cache_info().hits)
 
     def note(self, frame: types.FrameType) -> None:
         code, module = frame.f_code, frame.f_globals.get("__name__")
@@ -66,10 +82,17 @@ class Calls:
         args = (*map(local.get, names[: code.co_argcount]), *local.get(rest or "", ()))
         kwargs = {name: local.get(name) for name in names[code.co_argcount :]} | local.get(options or "", {})
         key = (code, *(each if type(each) is str else id(each) for each in (*args, *kwargs.values())))
-        self._calls.setdefault(key, _Call(code, str(module), args, kwargs, [*map(local.get, code.co_freevars)]))
+        self._calls.setdefault(
+            key, _Call(code, str(module), args, kwargs, [*map(local.get, code.co_freevars)])
+        )
 
-    def add_to(self, facts: Facts, prints: Prints, strings: Collection[Any], targets: Collection[Any]) -> None:
+    def add_to(
+        self, facts: Facts, prints: Prints, strings: Collection[Any], targets: Collection[Any]
+    ) -> None:
         """The trace met `strings`. Its graphs call `targets`, and their entries answer for what those run."""
+        for function, hits in self._hits.items():
+            if function.cache_info().hits != hits:
+                raise Unstorable(f"Dynamo takes a result from the cache of {name_of(function)}()")
         for node, name in self._operations.items():
             if node.target not in targets:
                 raise Unstorable(f"Dynamo runs {name}() for an operation that is in no graph")
@@ -85,11 +108,16 @@ class Calls:
     def _add(self, call: _Call, facts: Facts, prints: Prints) -> None:
         call.function()
         is_new = call.code.co_name == "__init__" and id(call.args[0]) not in self._places
-        texts = [*map(self._text, call.args[is_new:]), *([f"**{self._text(call.kwargs)}"] if call.kwargs else [])]
+        texts = [
+            *map(self._text, call.args[is_new:]),
+            *([f"**{self._text(call.kwargs)}"] if call.kwargs else []),
+        ]
         if is_new:
             expression = f"{self._text(type(call.args[0]))}({', '.join(texts)})"
         else:
-            expression = f"ran({call.module!r}, {call.name!r}, {prints.of_code(call.code)!r}, {', '.join(texts)})"
+            expression = (
+                f"ran({call.module!r}, {call.name!r}, {prints.of_code(call.code)!r}, {', '.join(texts)})"
+            )
         if facts.is_absent(number := facts.add(expression, "")):
             raise Unstorable("it cannot be called again")
         result = facts.values[number]

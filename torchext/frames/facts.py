@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from torchext.compiler.withholding import WITHHELD, digest_of
-from torchext.frames.prints import PLAIN, Prints, digest, has_fixed_hash, is_fixed, name_of
+from torchext.frames.prints import PLAIN, Prints, digest, has_fixed_hash, is_fixed, layers, name_of
 from torchext.graphs import overlooked
 from torchext.graphs.description import Description
 from torchext.graphs.entry import Unstorable
@@ -89,12 +89,7 @@ def functions_near(module: str, qualname: str, args: Sequence[Any]) -> Iterator[
         found += torch.utils._pytree.SUPPORTED_NODES.get(type(first), ())
     with suppress(ImportError, AttributeError):
         found.append(by_name(module, qualname))
-    for each in found:
-        while each is not None:
-            if type(each) is types.FunctionType:
-                yield each
-            inner = (getattr(each, name, None) for name in ("__func__", "fget", "func", "__wrapped__"))
-            each = next(filter(None, inner), None)  # noqa: PLW2901
+    return (inner for each in found for inner in layers(each) if type(inner) is types.FunctionType)
 
 
 def _moved(keys: Any) -> str:

@@ -14,9 +14,9 @@ from torchext.graphs.description import Description, is_foreign
 from torchext.graphs.head import GraphKey, hash_of
 from torchext.graphs.key import Place, in_the_code, local_builds, plain_text
 from torchext.needs import private
-from torchext.store.entry import FRAMES_EDITION
 
 CODE = "its code"
+_EDITION = 3
 _CONFIGS = {
     "_inductor.config": "",
     "_inductor.config_comms": "comms.",
@@ -68,7 +68,7 @@ def make_key(
     parts |= _extensions()
     return GraphKey(
         family=hash_of([module, getattr(code, "co_qualname", code.co_name)])[:16],
-        model=f"edition {FRAMES_EDITION}",  # so that no other has its digest
+        model=f"edition {_EDITION}",  # so that no other has its digest
         inputs="",
         gpu=place.profiles[0].identity,
         builds=local_builds(private("_inductor.codecache").torch_key()),
@@ -77,7 +77,7 @@ def make_key(
         profile=place.profiles[0].name,
         described=[],
         stage="frame",
-        edition=FRAMES_EDITION,
+        edition=_EDITION,
     )
 
 

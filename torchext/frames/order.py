@@ -22,10 +22,15 @@ _LOOKUPS = {
     *("is_python_constant", "has_new_items", "install_dict_contains_guard", "install_set_contains_guard"),
     *("getitem_const", "getitem_const_raise_exception_if_absent", "maybe_getitem_const", "mp_subscript_impl"),
     *("mp_ass_subscript_impl", "realize_key_vt", "get", "setdefault", "__getitem__", "__setitem__", "safely"),
+    *("getitem", "getitem_or_default", "setitem", "contains"),
 }
 _OF_SETS = {
     *("add", "remove", "discard", "clear", "copy", "update", "union", "isdisjoint", "_ordering_test"),
-    *(name + end for name in ("intersection", "difference", "symmetric_difference") for end in ("", "_update")),
+    *(
+        name + end
+        for name in ("intersection", "difference", "symmetric_difference")
+        for end in ("", "_update")
+    ),
     *(f"nb_{how}{name}_impl" for name in ("or", "and", "xor", "subtract") for how in ("", "inplace_")),
     *("tp_richcompare_impl", "tp_init_impl", "hash_impl"),
 }
@@ -107,7 +112,7 @@ class Order:
 
 
 def spell_members(patches: Patches, safely: Callable[..., Any]) -> None:
-    """Dynamo's bytecode would take a set's member by its position. A string is guarded, so it can be spelt."""
+    """Dynamo's bytecode takes a set's member by its position. A string is guarded, so it can be spelt."""
 
     def spelling(original: Any) -> Any:
         def reconstruct(source: Any, codegen: Any) -> None:
@@ -129,15 +134,15 @@ def spell_members(patches: Patches, safely: Callable[..., Any]) -> None:
 
 def _is_blind(frame: FrameType, builtins: set[Any], *more: str) -> bool:
     """The innermost operation decides."""
-    variables = private("_dynamo.variables")
+    sets = private("_dynamo.variables").SetVariable, private("_dynamo.variables.dicts").DictViewVariable
     for each in callers(frame):
         name = each.f_locals.get("name") if each.f_code.co_name == "call_method" else each.f_code.co_name
         if name in more or name in _LOOKUPS or (name == "__init__" and each is frame):
             return True
         if "truth_fn" in each.f_code.co_freevars:  # an `if`
             return True
-        if name in _OF_SETS and more:
-            return isinstance(each.f_locals.get("self"), variables.SetVariable | variables.dicts.DictViewVariable)
+        if name in _OF_SETS and more and isinstance(each.f_locals.get("self"), sets):
+            return True
         if name == "tp_iter_impl":
             return False
         if name == "call_function" and "self" in (local := each.f_locals):

@@ -30,7 +30,7 @@ _NATIVE = (
     *(types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.ClassMethodDescriptorType),
 )
-_CACHED = type(functools.cache(int))
+CACHED = type(functools.cache(int))
 _CODE = ("name", "code", "names", "varnames", "freevars", "cellvars", "flags", "exceptiontable")
 _CODE += ("argcount", "posonlyargcount", "kwonlyargcount")  # type: ignore[assignment]
 # What Python and Dynamo write into a class as it is used.
@@ -114,7 +114,7 @@ class Prints:
         kind = type(value)
         if kind in PLAIN or kind in (torch.device, object) or isinstance(value, enum.Enum | logging.Logger):
             return self.outline(value)
-        if kind in (types.FunctionType, types.CodeType, _CACHED, contextvars.ContextVar):
+        if kind in (types.FunctionType, types.CodeType, CACHED, contextvars.ContextVar):
             return self.outline(value)
         if isinstance(value, type):
             return self.of_class(value)
@@ -239,4 +239,12 @@ def _wrapped_in(value: Any) -> tuple[str, ...]:
         return ("func",)
     if isinstance(value, property | types.DynamicClassAttribute):
         return "fget", "fset"
-    return ("__wrapped__",) if type(value) is _CACHED else ()
+    return ("__wrapped__",) if type(value) is CACHED else ()
+
+
+def layers(value: Any) -> Iterator[Any]:
+    """It, and each function or wrapper inside it."""
+    yield value
+    is_decorated = type(value) is types.FunctionType and "__wrapped__" in vars(value)
+    for name in ("__wrapped__",) if is_decorated else _wrapped_in(value):
+        yield from layers(getattr(value, name))

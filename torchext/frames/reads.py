@@ -159,6 +159,7 @@ class Reads:
         self._seen.add(kind)
         if not (is_fixed(kind) or kind.__module__.startswith(("torch._dynamo", "torch.fx.graph_module"))):
             self._classes[kind] = None
+            self.calls.watch(kind)
 
     def _builtin(self, tx: Any, instruction: Any) -> None:
         name, is_root = tx.f_globals.get("__name__"), tx.f_globals is tx.output.global_scope

@@ -109,7 +109,9 @@ class Recording:
 
     def output(self, guarded: Any) -> Output:
         """Raises `Unstorable`."""
-        return Output(guarded.code, {name: self._installed(name) for name in self._output.installed}, self._sizes)
+        return Output(
+            guarded.code, {name: self._installed(name) for name in self._output.installed}, self._sizes
+        )
 
     def finish(self, guarded: Any) -> tuple[str, bytes]:
         """A digest that tells it from the same code's other frames, and the body. Raises `Unstorable`."""
@@ -170,7 +172,11 @@ class Recording:
         return digest(told, [fact[3] for fact in facts.facts], head["device"], needed), data
 
     def _places(self, facts: Facts) -> Iterator[tuple[str, Any]]:
-        yield from ((place_of(facts.facts, at, in_words=False), each) for at, each in enumerate(facts.values))
+        for at, each in enumerate(facts.values):
+            if "V[" not in (
+                place := place_of(facts.facts, at, in_words=False)
+            ):  # which no fact has filled yet
+                yield place, each
         yield from self._tape.places
 
     def _installed(self, name: str) -> tuple[Any, ...]:

@@ -207,7 +207,9 @@ class _Frame:
         others = [entry.key for data in stored if (entry := Entry.from_bytes(data or b""))]
         same = [other for other in others if other.options[frame_key.CODE] == key.options[frame_key.CODE]]
         if same and not (same := [other for other in same if other.edition == key.edition]):
-            return self._miss(misses.NEVER_SEEN, "an earlier torchext checked too little of it; build it again")
+            return self._miss(
+                misses.NEVER_SEEN, "an earlier torchext checked too little of it; build it again"
+            )
         if found := [miss for other in same for miss in differences(key, other, self._store.has_command)]:
             return min(found, key=lambda miss: (miss.reason != misses.OTHER_OPTION, len(miss.detail)))
         if others:

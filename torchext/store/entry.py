@@ -10,7 +10,6 @@ import re
 KERNELS = "kernels"
 RECIPES = "recipes"
 MAX_ENTRY_BYTES = 256 << 20
-FRAMES_EDITION = 3
 
 _KIND = re.compile(
     r"kernels|recipes|helpers|forecasts|(?:frames|graphs|hints|tuning)/[a-z0-9][a-z0-9_-]{0,31}"
@@ -50,12 +49,10 @@ def target_of(kind: str) -> str | None:
 
 
 def is_retired(kind: str, data: bytes) -> bool:
-    """A frame of an earlier edition, which no node uses and which may hold a secret."""
+    """A frame of edition 2, the first that frames had. No node uses it, and it may hold a secret."""
     try:
-        return kind.startswith("frames/") and (
-            json.loads(data.partition(b"\n")[0])["key"].get("edition", 1) < FRAMES_EDITION
-        )
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return kind.startswith("frames/") and json.loads(data.partition(b"\n")[0])["key"]["edition"] == 2
+    except (ValueError, LookupError, TypeError, RecursionError):
         return False
 
 

@@ -1,0 +1,77 @@
+"""The gate compares each frame that hits with a fresh trace, and earlier frames miss."""
+
+import pytest
+import torch
+
+from support.frames import LITE, imported, needs_frames, serving
+from torchext import needs
+from torchext.frames import facts, key
+from torchext.inductor import other_backends
+from torchext.inductor.backend import Backend
+from torchext.inductor.log import GraphLog
+from torchext.inductor.role import Role
+from torchext.job.misses import NOT_AS_FRESH
+from torchext.patching import Patches
+from torchext.store import Store
+
+pytestmark = needs_frames
+PROGRAM = """
+import collections
+STEPS = collections.OrderedDict(double=lambda x: x * 2, shift=lambda x: x + 1)
+def in_the_graph(x):
+    for step in STEPS.values(): x = step(x)
+    return x
+def in_the_bytecode(x): return x + 1, [name == "shift" for name in STEPS]
+"""
+
+
+def run(folder, role, name="in_the_graph", moved=False, sizes=(4,), strict=False):
+    with imported(program=PROGRAM) as program, serving(Store.open([], folder), role, strict) as seen:
+        if moved:
+            program.STEPS.move_to_end("double")
+        call = torch.compile(getattr(program, name), backend=seen.backend, options=LITE)
+        for size in sizes:
+            call(torch.ones(size))
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("name", "why"), [("in_the_graph", "calls another graph"), ("in_the_bytecode", "where a trace has")]
+)
+def test_a_check_that_is_broken_on_purpose_shows(tmp_path, monkeypatch, name, why):
+    monkeypatch.setattr(facts, "_moved", lambda _: "")
+    run(tmp_path, Role.BUILD, name)
+    with monkeypatch.context() as patch:  # so that only the frame is at fault
+        patch.setattr(other_backends.frames, "patch", lambda *_: None)
+        run(tmp_path, Role.BUILD, name, moved=True)
+    same, moved = (run(tmp_path, Role.VERIFY, name, moved) for moved in (False, True))
+    assert (same.hits, same.misses, moved.hits) == (1, [], 1)
+    assert [(each.kind, each.reason, why in each.detail) for each in moved.misses] == [
+        ("graph", NOT_AS_FRESH, True)
+    ]
+
+
+@pytest.mark.long
+def test_a_frame_for_fixed_sizes_may_serve_where_a_trace_would_make_them_dynamic(tmp_path):
+    for sizes in ((4, 6), (6,)):
+        run(tmp_path, Role.BUILD, sizes=sizes)
+    seen = run(tmp_path, Role.VERIFY, sizes=(4, 6))
+    assert (seen.hits, seen.misses) == (2, [])
+
+
+def test_an_earlier_frame_misses_and_its_graph_hits(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(key, "_EDITION", 2)
+        run(tmp_path, Role.BUILD)
+    [miss] = run(tmp_path, Role.NODE, strict=True).misses
+    assert (miss.kind, "build it again" in miss.detail) == ("frame", True)
+
+
+@pytest.mark.parametrize(("release", "count"), [(torch.__version__, 1), ("2.140.0", 0)])
+def test_a_build_says_why_it_can_store_no_frame(monkeypatch, release, count):
+    monkeypatch.setattr(needs, "FRAMES", needs.Feature("", "torch: gone", releases=needs.FRAMES.releases))
+    monkeypatch.setattr(torch, "__version__", release)
+    traced = []
+    with Patches() as patches:
+        other_backends.patch(patches, Backend(Role.BUILD, log=GraphLog(traced=traced.append)))
+    assert traced == ["every frame: torch.gone does not exist in this release"] * count
