@@ -43,4 +43,4 @@ def test_a_stored_program_gives_what_a_fresh_compile_would(tmp_path):
 def cause(report):
     """The kind of the part that changed, unless another is wrong with no change."""
     kinds = report["kinds"]
-    return "set?" if "set?" in kinds or report["changed"] is None else kinds[report["changed"]]
+    return "set?" if "set?" in kinds else "none" if report["changed"] is None else kinds[report["changed"]]

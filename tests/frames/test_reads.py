@@ -16,7 +16,7 @@ from torchext.store import Store
 pytestmark = [needs_frames, pytest.mark.long]
 IMPORTS = """
 import abc, collections.abc, dataclasses, enum, functools, inspect, operator, os, re, sys, threading, types
-import typing, weakref, torch.utils._pytree as P
+import typing, weakref
 import numpy as np, torch
 from torch import nn
 def library(): return torch.library.Library("reads", "FRAGMENT")
@@ -144,9 +144,7 @@ K=[1]\n@dataclasses.dataclass(frozen=True)\nclass A:\n k:int\n def __eq__(s,o): 
 K=[1]\nclass A(abc.ABC):\n __subclasshook__=classmethod(lambda c,o:K[0]==1)\nissubclass(int,A) |
     issubclass(int,A) | K[0]=2; A._abc_caches_clear()
 K=[1]\nclass A:\n def __len__(s): return K[0]\na=A() | len(a) | K[0]=2
-K=[1]\nclass E(enum.Enum):\n A=1\n def __format__(s,f): return 'a'*K[0] | len(format(E.A,'x')) | K[0]=2
-K=[1]\nclass A: pass\na=A()\ndef g(a): return [K[0]],None\nP.register_pytree_node(A,g,g) |
-    P.tree_leaves(a)[0] | K[0]=2
+K=[1]\nclass E(enum.Enum):\n A=1\n def __format__(s,f): return 'a'*K[0] | len(f'{E.A:x}') | K[0]=2
 """
 
 

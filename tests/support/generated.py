@@ -71,13 +71,19 @@ untraced | k_ = ["a"]\nclass E_(enum.Enum):\n a, b = "ab"\n @classmethod
     \n def _missing_(c, v): return c(k_[0]) | k_[0] = "b" | x = x + (A if E_("z") is E_.a else B)
 untraced | k_ = ["a"]\nclass E_(enum.Enum):\n a = 1\n def __str__(e): return k_[0] | k_[0] = "bb" |
     x = x + len(f"{E_.a}")
+untraced | k_ = [A]\nclass K_: pass\no_ = K_()
+    \npytree.register_pytree_node(K_, lambda o: ([k_[0]], None), print)
+    \nUNDO.callback(pytree._deregister_pytree_node, K_) | k_[0] = B | x = x + pytree.tree_leaves(o_)[0]
+untraced? | g_ = functools.singledispatch(lambda n: A) | g_.register(int, lambda n: B) | x = x + g_(1)
+untraced? | k_ = [A]; g_ = torch.compiler.allow_in_graph(lambda x: x.new_ones(k_[0])) | k_[0] = B |
+    x = x + g_(x).shape[0]
 untraced | k_ = [True]\nclass M_(type):\n def __subclasscheck__(c, o): return k_[0]
     \nclass K_(metaclass=M_): pass | k_[0] = False | x = x + (A if issubclass(int, K_) else B)
 """
 PRELUDE = """
-import collections, enum, types, torch, torch.nn.functional as F
+import collections, enum, functools, types, torch, torch.nn.functional as F, torch.utils._pytree as pytree
 from torch import nn
-from support.differential import LIBRARY, changing, define, effect, fallback, layer, patch, views
+from support.differential import LIBRARY, UNDO, changing, define, effect, fallback, layer, patch, views
 ops = getattr(torch.ops, LIBRARY.ns)
 """
 _PARTS = [

@@ -82,10 +82,11 @@ def expression_for(value: Any) -> str:
 
 def functions_near(module: str, qualname: str, args: Sequence[Any]) -> Iterator[Any]:
     """Those that the first argument's classes or the name lead to, with all that they wrap."""
-    found: list[Any] = []
+    found, name = list[Any](), qualname.rpartition(".")[2]
     for first in args[:1]:
         kinds = (*type(first).__mro__, *(first.__mro__ if issubclass(type(first), type) else ()))
-        found += (vars(each).get(qualname.rpartition(".")[2]) for each in kinds)
+        for members in map(vars, kinds):
+            found += members.values() if name == "<lambda>" else [members.get(name)]
         found += torch.utils._pytree.SUPPORTED_NODES.get(type(first), ())
     with suppress(ImportError, AttributeError):
         found.append(by_name(module, qualname))
