@@ -105,6 +105,7 @@ d={'a':1,'b':2} | [*{**d}.values()][0] | d={'b':2,'a':1}
 d={'a':1,'b':2} | d.copy().popitem()[1] | d={'b':2,'a':1}
 d={'a':1,'b':2} | str(d).index('a') | d={'b':2,'a':1}
 d={'a':1,'b':2}\ndef g(**k): return [*k.values()][0] | g(**d) | d={'b':2,'a':1}
+d=collections.defaultdict(int,a=1,b=2) | d.copy().popitem()[1] | d['a']=d.pop('a')
 d=collections.defaultdict(int,a=1,b=2) | [*dict(d).values()][0] | d['a']=d.pop('a')
 s=types.SimpleNamespace(a=1,b=2) | [*vars(s).values()][0] | del s.a; s.a=1
 m=nn.ModuleDict({'a':nn.Tanh(),'b':nn.ReLU()}) | [*m.values()][0](x) | m['a']=m.pop('a')

@@ -107,6 +107,8 @@ def served(folder, role, *program):
 def node(folder, seed, text, changed):
     program, report = (seed, text, changed), {"wrong": [], "hit": []}
     eager, compiled = run(*program), functools.cache(lambda: fresh(*program))
+    if changed is None and "not as a fresh" in str(served(folder, Role.VERIFY, *program)[1].misses):
+        report["wrong"].append("the gate")
     shutil.copytree(folder, copy := folder.with_suffix(".copy"))
     for form, store in (("frames", folder), ("graphs", copy)):
         before = stats().graph_hits

@@ -144,6 +144,12 @@ class Calls:
             return expression_for(value)
         for owner, name in _holders(value, self._calls.values()):
             return f"vars({self._text(owner)})[{name!r}]"
+        if (
+            kind.__new__ is object.__new__
+            and kind.__dictoffset__
+            and not object.__getattribute__(value, "__dict__")
+        ):
+            return f"object.__new__({self._text(kind)})"  # Dynamo's stand-in for one that the trace makes
         raise Unstorable(f"it is given a {name_of(kind)} that only the trace has")
 
 

@@ -76,7 +76,12 @@ class Order:
 
             return call_builtin
 
+        def cloning(original: Any) -> Any:
+            """That takes the contents past the attribute."""
+            return lambda variable, **changes: original(variable, **{"items": variable.items, **changes})
+
         patches.wrap(variables.BuiltinVariable, "call_function", calling)
+        patches.wrap(variables.ConstDictVariable, "clone", cloning)
 
     def _on_read(self, patches: Patches, kind: type, name: str, watcher: Callable[..., None]) -> None:
         def read(variable: Any) -> Any:

@@ -246,7 +246,8 @@ class Reads:
         for source in filter(self._listed.__contains__, self._sources):
             facts.add("list(vars((_)))", "text", numbers[source])
         for source in ordered:
-            facts.add("(_)", "size" if _HOOKS.search(source.name) else "order", numbers[source])
+            is_hooks = _HOOKS.search(source.name) and {*map(type, facts.values[numbers[source]])} <= {int}
+            facts.add("(_)", "size" if is_hooks else "order", numbers[source])
         for (source, expression), how in self._of_modules.items():
             facts.add(expression, how, numbers[source])
         for namespace, names in self._not_global.items():
