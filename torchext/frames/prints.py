@@ -144,6 +144,8 @@ class Prints:
         kind = type(value)
         if kind in PLAIN:
             return repr(value) if kind is not re.Pattern else repr((value.pattern, value.flags))
+        if kind is types.FunctionType and depth <= _DEPTH:  # most of a class's members
+            return self._function(value, depth + 1)
         if kind is torch.device:
             return "the current GPU" if value == self._gpu else repr(value)
         if kind is types.CodeType:
@@ -158,11 +160,6 @@ class Prints:
         if depth > _DEPTH:
             return f"a {name_of(kind)}"
         inner = functools.partial(self.outline, depth=depth + 1)
-        if kind is types.FunctionType:
-            cells = [each.cell_contents for each in value.__closure__ or () if each != types.CellType()]
-            parts = map(inner, (*cells, value.__defaults__, value.__kwdefaults__))
-            home = value.__globals__.get("__name__")
-            return f"{home}.{value.__code__.co_name}()#{digest(self.of_code(value.__code__), *parts)}"
         if isinstance(value, enum.Enum):
             own = {name: each for name, each in vars(value).items() if name[0] != "_"}
             return f"{name_of(kind)}.{value.name}#{inner((value.value, own))}"
@@ -172,6 +169,14 @@ class Prints:
             return str(value)
         wrapped = [inner(getattr(value, name)) for name in _wrapped_in(value)]
         return f"a {name_of(kind)}" + (f"#{digest(*wrapped)}" if wrapped else "")
+
+    def _function(self, function: types.FunctionType, depth: int) -> str:
+        code, text = function.__code__, self.of_code(function.__code__)
+        if function.__closure__ or function.__defaults__ or function.__kwdefaults__:
+            cells = [each.cell_contents for each in function.__closure__ or () if each != types.CellType()]
+            parts = (*cells, function.__defaults__, function.__kwdefaults__)
+            text = digest(text, *(self.outline(each, depth) for each in parts))
+        return f"{function.__globals__.get('__name__')}.{code.co_name}()#{text}"
 
     def of_code(self, code: types.CodeType) -> str:
         self.codes[id(code)] = code
