@@ -219,7 +219,7 @@ FRAMES = Feature(
     torch._dynamo.guards: CheckFunctionManager(f_code, output_graph) build_guard_function _get_closure_vars
     torch._dynamo.variables: builder.VariableBuilder functions.invoke_and_store_as_constant
     torch._dynamo.variables: TorchInGraphFunctionVariable.call_function PythonModuleVariable.tp_getattro_impl
-    torch._dynamo.variables: ConstDictVariable SetVariable BuiltinVariable.call_dir ConstantVariable
+    torch._dynamo.variables: ConstDictVariable.clone SetVariable BuiltinVariable.call_dir ConstantVariable
     torch._dynamo.variables.dicts: DictViewVariable
     torch._dynamo.symbolic_convert: InstructionTranslatorBase.load_builtin InstructionTranslator.current_tx
     torch._dynamo: source.NonSerializableSetGetItemSource.reconstruct
