@@ -36,8 +36,9 @@ def test_a_stored_program_gives_what_a_fresh_compile_would(tmp_path):
     print(f"{len(reports)} programs, {len(wrong)} wrong; of {len(same)} unchanged, these hit: {dict(hits)}")
     print(Counter((form, cause(each)) for each in wrong for form in each["wrong"]))
     assert (len(reports), [each["seed"] for each in wrong]) == (int(count), [])
-    missed = [each for each in same if len(each["hit"]) < 2]
-    assert min(hits["frames"], hits["graphs"]) > 0.7 * len(same), missed
+    # A lowered graph has no frame.
+    forms = (["graphs"] if {"float", "storage"} & {*each["kinds"]} else ["frames", "graphs"] for each in same)
+    assert [each for each, wanted in zip(same, forms, strict=True) if {*wanted} - {*each["hit"]}] == []
 
 
 def cause(report):

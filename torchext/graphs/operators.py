@@ -1,6 +1,7 @@
 """What is registered for an operator, and is in no key: its effects, its fake, and its fallback."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -27,8 +28,10 @@ def by_name(name: str) -> Any:
 def fake_of(operator: Any) -> Any:
     if definition := private("_library.custom_ops").OPDEFS.get(operator.name()):
         return definition._abstract_fn
-    kernel = _registered(operator).fake_impl.kernel
-    return kernel and kernel.func
+    fake = (kernel := _registered(operator).fake_impl.kernel) and kernel.func
+    if getattr(fake, "__qualname__", "").startswith("_check_pystubs_once."):  # its state changes with a call
+        return inspect.getclosurevars(fake).nonlocals["func"]
+    return fake
 
 
 def effects(operator: Any) -> str:
