@@ -145,7 +145,7 @@ class Calls:
         for owner, name in _holders(value, self._calls.values()):
             return f"vars({self._text(owner)})[{name!r}]"
         if (
-            kind.__new__ is object.__new__
+            inspect.getattr_static(kind, "__new__") is object.__new__
             and kind.__dictoffset__
             and not object.__getattribute__(value, "__dict__")
         ):
