@@ -51,7 +51,14 @@ def test_strict_refuses_a_compiler_before_it_runs_and_otherwise_it_is_counted(ho
             STARTS[how]()
         assert (Path("a.o").exists(), counted() - before) == (False, 1)
         STARTS[how]()
-        assert (Path("a.o").exists(), counted() - before) == (True, 2)
+        assert (Path("a.o").exists(), counted() - before) == (True, 1 if how in ("make", "launched") else 2)
+
+
+def test_without_strict_no_line_of_a_makefile_runs_twice():
+    Path("Makefile").write_text("all:\n\t+echo ran >> log\n")
+    with enable(strict=False):
+        subprocess.run(["make"], check=True)
+    assert Path("log").read_text() == "ran\n"
 
 
 @pytest.mark.parametrize("start", ["execv", "execvp", "execl"])

@@ -97,10 +97,14 @@ def _checking(started: Callable[..., Iterator[Compile]], original: Any) -> Any:
     return start
 
 
+def _is_strict() -> bool:
+    return [False, *_strictness.values()][-1]
+
+
 def _count(found: list[Compile]) -> None:
     for each in found:
         (miss := miss_of(each)).count()
-        if [False, *_strictness.values()][-1]:
+        if _is_strict():
             raise StrictMiss(
                 f"{each.tool} would run: {miss.reason}", evidence=[miss.detail], hint=cure(miss, "")
             )
@@ -114,7 +118,9 @@ def _compiles(program: Any, argv: Any, environ: Any = None, directory: Any = Non
     if (script := script_in(program, words)) is not None:
         yield from _in_script(script, environ, directory)
     elif flags := _DRY_RUNS.get(os.path.basename(program)):
-        if not {"-n", "-t", "-q", "--version", "--help", "--dry-run"} & {*words}:
+        # A dry run of make still runs its `+` lines and `$(shell)`, so only strict asks for one.
+        may_ask = _is_strict() or program.endswith("ninja")
+        if may_ask and not {"-n", "-t", "-q", "--version", "--help", "--dry-run"} & {*words}:
             yield from _in_script(
                 _planned([program, *flags, *words], environ, directory), environ, directory, False
             )
