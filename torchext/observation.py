@@ -1,7 +1,10 @@
 """Which Python runs while torch compiles. What is stored must account for all of it."""
 
+import gc
+import inspect
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -48,11 +51,17 @@ def _is_pythons(package: str) -> bool:
 def observing(ran: Ran | None) -> Iterator[None]:
     """In this thread, in place of any observation around it. None observes nothing."""
     outer = getattr(_thread, "ran", None)
+    gc.callbacks.append(_collecting)
     _observe(ran)
     try:
         yield
     finally:
+        gc.callbacks.remove(_collecting)
         _observe(outer)
+
+
+def _collecting(phase: str, _: object) -> None:
+    _thread.is_collecting = phase == "start"
 
 
 def _note(frame: FrameType) -> bool:
@@ -65,7 +74,7 @@ def _note(frame: FrameType) -> bool:
     elif not (
         is_stock(package) or code.co_filename.startswith("<eval_with_key>") or code.co_name == "__del__"
     ):
-        if not _is_called_by_torch(frame):
+        if not _is_called_by_torch(frame) or _interrupts(frame):
             return False
         ran.foreign[code] = frame.f_globals
         if ran.on_call:
@@ -81,6 +90,17 @@ def _is_called_by_torch(frame: FrameType) -> bool:
         caller = caller.f_back
     return caller is not None and (
         package == "torch" or caller.f_code.co_filename.startswith("<eval_with_key>")
+    )
+
+
+def _interrupts(frame: FrameType) -> bool:
+    """Whether it is part of a garbage collection, or handles a signal or a weak reference's end."""
+    names, rest, _, local = inspect.getargvalues(frame)
+    return getattr(_thread, "is_collecting", False) or any(
+        each is frame.f_back
+        or (type(each) is dict and "uncollectable" in each)
+        or (issubclass(type(each), weakref.ref) and each() is None)
+        for each in (*(local[name] for name in names if name in local), *local.get(rest or "", ()))
     )
 
 

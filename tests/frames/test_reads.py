@@ -214,9 +214,8 @@ def test_what_rests_on_a_hash_or_an_address_is_not_stored(tmp_path, expression):
     "expression",
     """'a' in S; None in F; E.A in ENUMS; A in KINDS; sorted(S); len(S&F); S==F; bool(S); max(S); {'a'}<=S
     S.isdisjoint('a'); sorted(S|{'d'}); sorted(set('abc')); {'a','b'}; [*{1,2,3}]; hash(3); id(A)==id(E)
-    id(A) in {id(A):1}; {E.A:1}[E.A]; len({'a':1}.keys()-S); 1 if S else 2""".replace("\n    ", "; ").split(
-        "; "
-    ),
+    id(A) in {id(A):1}; {E.A:1}[E.A]; len({'a':1}.keys()-S); 1 if S else 2
+    (lambda s: [n for n in 'ab' if n in s])(set('ab'))""".replace("\n    ", "; ").split("; "),
 )
 def test_a_set_in_any_order_costs_no_frame(tmp_path, expression):
     assert refusals(tmp_path, expression) == ""

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -77,6 +78,7 @@ def test_questions_finished_builds_and_our_own_tools_pass():
         assert counted() == before
 
 
+@mock.patch.dict(os.environ)
 def test_hooks_that_end_in_any_order_leave_nothing_behind():
     stock = os.system, subprocess.Popen._execute_child
     first, second = enable(strict=False), enable(strict=True)

@@ -99,7 +99,7 @@ class Order:
             self.sources[variable.source] = None
 
     def _set(self, variable: Any, items: Any, frame: FrameType) -> None:
-        if len(items) < 2 or _is_blind(frame, _BUILTINS, "compile_subgraph"):
+        if len(items) < 2 or _is_blind(frame, _BUILTINS, "compile_subgraph", "check_inlineable"):
             return
         if variable.python_type() in (set, frozenset) and not all(_is_fixed(each.vt) for each in items):
             raise Unstorable(_SET_ORDER)

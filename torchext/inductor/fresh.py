@@ -5,6 +5,7 @@ The key is meant to make that needless. So a flaw in it shows here, before a rol
 
 import hashlib
 import itertools
+import os
 import re
 import types
 from collections.abc import Callable, Iterator
@@ -54,11 +55,12 @@ def code_of(result: Any) -> list[str]:
     return lines
 
 
-def first_difference(stored: list[str], fresh: list[str]) -> str | None:
+def first_difference(stored: list[str], fresh: list[str], shown: Callable[[str], str]) -> str | None:
     for was, now in itertools.zip_longest(stored, fresh, fillvalue="nothing"):
         if was != now:
-            start = max(next(at for at in itertools.count() if was[at : at + 1] != now[at : at + 1]) - 60, 0)
-            was, now = (line[start : start + 120].strip() for line in (was, now))
+            lines = [shown(was), shown(now)]
+            start = max(len(os.path.commonprefix(lines)) - 60, 0)  # noqa: RUF071
+            was, now = (line[start : start + 120].strip() for line in lines)
             return f"the stored code has `{was}` where a fresh compile has `{now}`"
     return None
 

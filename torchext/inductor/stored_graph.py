@@ -49,7 +49,7 @@ class StoredGraph(Outcome):
     ) -> None:
         place = place._replace(groups=groups.names_in(gm))
         super().__init__(name, place, server, role, log, is_stock, outside.words)
-        self._outside = outside
+        self._outside, self._compares = outside, role is Role.VERIFY
         self._ranks: set[str] = set()
         self._released: Callable[[], GraphKey | None] = lambda: None
         self._quoted: list[str] = []
@@ -121,8 +121,10 @@ class StoredGraph(Outcome):
         hit = self.found
         assert isinstance(hit, Hit)
         try:
-            if hit.entry and hit.entry.guards:
-                self.guards.adopt(hit.entry.guards)
+            if self._compares:
+                hit.result.guards_expr = None  # or torch adopts them
+            else:
+                self._adopt_guards(hit)
             compiled = load()
         except Exception as error:
             detail = f"its entry does not load: {type(error).__name__}: {error}"
@@ -131,6 +133,10 @@ class StoredGraph(Outcome):
         self.count_hit(hit.name)
         self.entry = hit.entry
         return compiled
+
+    def _adopt_guards(self, hit: Hit) -> None:
+        if hit.entry and hit.entry.guards:
+            self.guards.adopt(hit.entry.guards)
 
     def watching_ranks(self) -> AbstractContextManager[None]:
         """Around all that happens to the graph once it has its key."""
@@ -180,8 +186,13 @@ class StoredGraph(Outcome):
 
     def compare(self, compile_again: Callable[[Callable[[Any], AbstractContextManager[None]]], Any]) -> None:
         """After a hit at the gate. `compile_again` takes the context for Inductor's work on a graph."""
-        hit, timings = self.found, self._log.guessed_timings()
-        assert isinstance(hit, Hit) and hit.entry
+        assert isinstance(self.found, Hit)
+        self._compare(self.found, compile_again)
+        self._adopt_guards(self.found)  # only now, or Inductor would know more of the sizes than in the build
+
+    def _compare(self, hit: Hit, compile_again: Callable[..., Any]) -> None:
+        assert hit.entry
+        timings = self._log.guessed_timings()
         # Other sizes, a real GPU's answers and timings change the code by right.
         if hit.entry.hints != self.guards.hints:
             journal.write(NOT_COMPARED, self._name)
@@ -197,7 +208,9 @@ class StoredGraph(Outcome):
 
         stored = fresh.code_of(hit.result)
         try:
-            difference = fresh.first_difference(stored, fresh.code_of(compile_again(compiling)))
+            difference = fresh.first_difference(
+                stored, fresh.code_of(compile_again(compiling)), self._words.shown
+            )
             is_alike = self.guards.hints == [] or self.guards.expression() == hit.entry.guards
         except Exception as error:
             difference, is_alike = f"a fresh compile raises {type(error).__name__}", True
@@ -205,7 +218,7 @@ class StoredGraph(Outcome):
             *(hit.entry.untimed or ())
         }
         if difference and is_alike:
-            Miss("graph", self._name, NOT_AS_FRESH, self._words.shown(difference)).count()
+            Miss("graph", self._name, NOT_AS_FRESH, difference).count()
         elif difference:
             journal.write(NOT_COMPARED, self._name)
 
