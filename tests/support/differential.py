@@ -25,6 +25,7 @@ from torchext.store import Store
 # Of the program that is running.
 LIBRARY = CHANGED = UNDO = None
 NAMES, LOG = [], []
+KEPT = []  # a library that is collected takes its successor's operators out of `torch.ops`
 
 
 def changing(part):
@@ -77,6 +78,7 @@ def run(seed, text, changed, compile_=lambda function: function):
         [],
         [],
     )
+    KEPT.append(LIBRARY)
     with contextlib.ExitStack() as UNDO, imported(program=text) as program:
         UNDO.callback(LIBRARY._destroy)
         call, found = compile_(program.call), []
