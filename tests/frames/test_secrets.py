@@ -170,7 +170,7 @@ def test_a_build_takes_no_graph_that_was_stored_with_its_strings(tmp_path):
         [name] = store.keys("graphs/gfx942")
         entry = Entry.from_bytes(store.get("graphs/gfx942", name))
         with mock.patch("torchext.graphs.head.GraphKey.digest", entry.key.digest):
-            earlier = replace(entry, key=replace(entry.key, clear_digest=""))
+            earlier = replace(entry, key=replace(entry.key, clear_digest=""), depends=None)
             store.cache.put("graphs/gfx942", name, earlier.to_bytes())
             assert (misses(Role.VERIFY), misses(Role.BUILD)) == (0, 1)
 

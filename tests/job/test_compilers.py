@@ -5,13 +5,14 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
 from support import tools
 from torchext import StrictMiss, enable, stats
+from torchext.job.compilers import count_compilers
 from torchext.job.misses import COMPILED_ON_THE_NODE
+from torchext.patching import Patches
 from torchext.processes import run_tool
 
 WORDS = ["cc", "-c", "a.c"]
@@ -78,14 +79,14 @@ def test_questions_finished_builds_and_our_own_tools_pass():
         assert counted() == before
 
 
-@mock.patch.dict(os.environ)
 def test_hooks_that_end_in_any_order_leave_nothing_behind():
     stock = os.system, subprocess.Popen._execute_child
-    first, second = enable(strict=False), enable(strict=True)
-    first.disable()
+    count_compilers(first := Patches(), strict=False)
+    count_compilers(second := Patches(), strict=True)
+    first.undo()
     with pytest.raises(StrictMiss):
         subprocess.run(WORDS)
-    second.disable()
+    second.undo()
     assert (os.system, subprocess.Popen._execute_child) == stock
 
 
