@@ -21,12 +21,9 @@ class Guards:
         self.hints = [int(size.node.hint) for size in self._sizes]
         self._own = {symbol for size in self._sizes for symbol in size.node._expr.free_symbols}
         values = (node.meta.get("example_value") for node in inspection.all_nodes(gm) if node.users)
-        self._floats = {
-            s for each in values if isinstance(each, torch.SymFloat) for s in each.node._expr.free_symbols
-        }
-        self._floats = {
-            each for each in self._floats if not each.name.startswith("zuf")
-        }  # data decides those
+        floats = (each.node._expr for each in values if isinstance(each, torch.SymFloat))
+        symbols = {symbol for each in floats for symbol in each.free_symbols if not symbol.is_integer}
+        self._floats = {each for each in symbols if not each.name.startswith("zuf")}  # data decides those
         self._before = len(self._shapes.guards), len(context.guards_context.aotautograd_guards)
 
     @property

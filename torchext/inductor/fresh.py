@@ -26,7 +26,8 @@ def without_kernels() -> Iterator[None]:
     """Inductor writes the wrapper of a graph, and does not load it."""
 
     def unloaded(key: str, path: str, *_: Any, **__: Any) -> Any:
-        return types.SimpleNamespace(key=key, __file__=path, call=lambda inputs: None)
+        runner = types.SimpleNamespace(recursively_apply_fns=_nothing)  # for CUDA graphs
+        return types.SimpleNamespace(key=key, __file__=path, call=_nothing, runner=runner)
 
     def writing(original: Callable[..., Any]) -> Callable[..., Any]:
         def compile_to_module(*args: Any) -> Any:
@@ -69,3 +70,7 @@ def _values(tensor: Any) -> str:
     with private("utils._python_dispatch")._disable_current_modes():
         data = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
     return f"{tensor.dtype} {list(tensor.shape)} #{hashlib.sha256(data).hexdigest()[:16]}"
+
+
+def _nothing(_: object) -> None:
+    pass

@@ -89,7 +89,10 @@ class Child:
 
     def start(self, variables: Mapping[str, str | None] = {}, *, scratch: bool = True) -> "Child":
         """On this import path, outside the hook and the job. `scratch` is a TMPDIR that goes with it."""
-        environ = {name: value for name, value in os.environ.items() if not name.startswith("_TORCHEXT_")}
+        # Within a command that is being built, it stays in that command's sandbox.
+        environ = {
+            name: value for name, value in os.environ.items() if not re.match("_TORCHEXT_(?!LAYERS)", name)
+        }
         if scratch:
             self._resources.callback((directory := Scratch()).close)
             environ["TMPDIR"] = str(directory.path)

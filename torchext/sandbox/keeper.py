@@ -1,6 +1,7 @@
 """The parent of a command. It answers for the command's calls, and outlives torchext only to end them all."""
 
 import ctypes
+import errno
 import os
 import signal
 import socket
@@ -91,7 +92,8 @@ def _watched_thread(watch: Watch, is_optional: bool) -> ThreadPoolExecutor:
         _in_background(watch.serve, library, listener)
         watched.submit(call, "torchext_try_watch").result()
     except OSError as error:
-        if is_optional:
+        # A process can have one watcher. Within a command of ours, that one's keeper answers for this too.
+        if is_optional or (error.errno == errno.EBUSY and "_TORCHEXT_LAYERS" in os.environ):
             if watch.starts:
                 _tell(Unseen("compilers that Python did not start itself; seeing those needs Linux 5.5"))
             return ThreadPoolExecutor(1)
