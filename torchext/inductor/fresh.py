@@ -18,7 +18,8 @@ from torchext.graphs.entry import graphs_in
 from torchext.needs import private
 from torchext.patching import Patches
 
-_NO_CODE = re.compile(r"(?m)(^|\s)#(?!\w).*|(?<='backend_hash': )'\w+'")
+# Comments, and the index in a stream's variable, which is that of the device that it was built on.
+_NO_CODE = re.compile(r"(?m)(^|\s)#(?!\w).*|(?<='backend_hash': )'\w+'|(?<=stream)\d+")
 
 
 @contextmanager
