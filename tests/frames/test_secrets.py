@@ -157,6 +157,7 @@ def test_a_kernel_prints_only_what_is_in_the_source():
         recipe(plant(1)[0][:20])
 
 
+@needs_frames
 def test_a_build_takes_no_graph_that_was_stored_with_its_strings(tmp_path):
     store = Store.open([], tmp_path)
 
