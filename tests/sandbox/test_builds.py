@@ -112,7 +112,7 @@ def test_a_command_in_a_container_harms_nothing_leaks_nothing_and_keeps_its_pack
         assert f"{each}; --allow-host {each} lets it read and write there" in done.stdout
     assert "(sleep), which it did not start" in done.stdout
     assert "a longer run might add" in done.stdout
-    assert "frames:          1" in done.stdout
+    assert ("frames:          1" in done.stdout) == version("torch").startswith(needs.FRAMES.releases)
     assert secret not in held() + done.stdout + done.stderr
 
 
