@@ -11,6 +11,7 @@ import sys
 import zipfile
 from contextlib import ExitStack
 from functools import partial
+from importlib.metadata import version
 from multiprocessing import shared_memory
 from pathlib import Path
 
@@ -19,7 +20,7 @@ import pytest
 from support import tools
 from support.remotes import connect, free_address, minio, only_loopback, program, started  # noqa: F401
 from support.sandbox import in_namespaces, static
-from torchext import prebuild
+from torchext import needs, prebuild
 from torchext.errors import BuildError
 from torchext.store import open_pack
 
