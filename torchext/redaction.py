@@ -104,6 +104,11 @@ def redact_command(words: list[str]) -> list[str]:
     return shown
 
 
+def redact_line(text: str) -> str:
+    """As `redact_command`, for words that were typed as one text."""
+    return " ".join(redact_command(text.split(" ")))
+
+
 def redact_value(name: str, value: str) -> str:
     """The value of the option or the variable `name`, with `***` for whatever may be a secret."""
     if len(value) > _LONGEST_WORD:

@@ -117,9 +117,7 @@ class Reads:
         try:
             return watcher(*args, **kwargs)
         except Exception as error:  # Dynamo must trace just as it does unwatched
-            self.refusal = (
-                str(error) if isinstance(error, Unstorable) else f"torchext met a {type(error).__name__}"
-            )
+            self.refusal = why_refused(error)
             return None
 
     def _read(self, builder: Any, value: Any) -> None:
@@ -285,6 +283,11 @@ class Reads:
                 facts.add(f"by_name({home!r}, {name!r})", "whole")
                 if id(code) not in (covered := set(map(id, nested(prints.codes.values())))):
                     raise Unstorable(f"it calls {name}(), which no name leads to")
+
+
+def why_refused(error: Exception) -> str:
+    """Any other error's message may quote a secret."""
+    return str(error) if isinstance(error, Unstorable) else f"torchext met a {type(error).__name__}"
 
 
 def _can_be_read(source: Any) -> bool:

@@ -73,7 +73,6 @@ class Compilation:
         self.missed, self._tunes = False, server.tunes
         self._nearest: Miss | None = None  # why it missed whole, if it then turns out to be lowered
         self._is_in_backward = False
-        self._is_gate = role is Role.VERIFY
         self._may_compile_twice = role is Role.BUILD or server.tunes
         self._twin = partial(
             Compilation,
@@ -107,7 +106,7 @@ class Compilation:
                 patches.on_undo(self._whole.dependencies.stop_trace)
                 self._whole.decisions.pad(patches)
                 compiled = self._torch.run(self._gm, self._inputs, inductor.config, name)
-                if self._is_gate and isinstance(self._whole.found, Hit):
+                if self._whole.compares and isinstance(self._whole.found, Hit):
                     self._whole.compare(partial(self._again, inductor.config, name))
         except _Widened:  # the one exception with which a backend can send Dynamo back
             raise private("_dynamo.exc").TensorifyScalarRestartAnalysis from None
@@ -226,7 +225,7 @@ class Compilation:
                     stored.load(partial(half.load, graph))
         stored.decisions.untimed |= self._whole.decisions.untimed
         if isinstance(stored.found, Hit):
-            if self._is_gate:
+            if stored.compares:
                 stored.compare(half.again)
             return graph
         if not is_backward:

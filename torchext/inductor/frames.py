@@ -13,6 +13,7 @@ from torchext.frames import key as frame_key
 from torchext.frames.comparison import Output, difference
 from torchext.frames.graphs import joined, where
 from torchext.frames.prints import Prints, Stale
+from torchext.frames.reads import why_refused
 from torchext.frames.recording import Recording
 from torchext.frames.stored import StoredFrame
 from torchext.graphs.cache import Hit, find_again, search, why_key
@@ -220,8 +221,7 @@ class _Frame:
         try:
             digest, body = recording.finish(guarded)
         except Exception as error:
-            why = str(error) if isinstance(error, Unstorable) else f"torchext met a {type(error).__name__}"
-            self._refuse(why := recording.words.shown(why))
+            self._refuse(why := recording.words.shown(why_refused(error)))
             kind, name, data = self._place.hints, why_key(key), why.encode(errors="replace")
         else:
             # They are tried in the order in which Dynamo made them, so fixed sizes come before dynamic ones.

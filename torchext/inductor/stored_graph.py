@@ -49,7 +49,7 @@ class StoredGraph(Outcome):
     ) -> None:
         place = place._replace(groups=groups.names_in(gm))
         super().__init__(name, place, server, role, log, is_stock, outside.words)
-        self._outside, self._compares = outside, role is Role.VERIFY
+        self._outside, self.compares = outside, role is Role.VERIFY
         self._ranks: set[str] = set()
         self._released: Callable[[], GraphKey | None] = lambda: None
         self._quoted: list[str] = []
@@ -121,7 +121,7 @@ class StoredGraph(Outcome):
         hit = self.found
         assert isinstance(hit, Hit)
         try:
-            if self._compares:
+            if self.compares:
                 hit.result.guards_expr = None  # or torch adopts them
             else:
                 self._adopt_guards(hit)
@@ -178,8 +178,8 @@ class StoredGraph(Outcome):
                 self._key, result, assumptions, self._place, self._quoted, self._ranks, any_threads
             )
             self._outside.check(entry.body)
-            entry = replace(entry, untimed=self.decisions.untimed, depends=depends)
-            entry = replace(entry, hints=self.guards.hints if self._policy.elsewhere else None)
+            hints = self.guards.hints if self._policy.elsewhere else None
+            entry = replace(entry, untimed=self.decisions.untimed, depends=depends, hints=hints)
             return entry.store_key(assumptions), entry
 
         self.keep(record)

@@ -3,7 +3,7 @@
 import shutil
 
 from torchext.errors import UsageError
-from torchext.redaction import redact_command
+from torchext.redaction import redact_line
 from torchext.runners.model import Plan, Request, Runner
 from torchext.runners.system import System
 
@@ -30,7 +30,7 @@ def plan_command(request: Request, system: System, *, exists: bool) -> Plan:
     plan = Plan(system, list(request.args))
     if not exists:
         plan.lack(
-            f"an executable {' '.join(redact_command(request.args[0].split(' ')))!r}",
+            f"an executable {redact_line(request.args[0])!r}",
             "check the name and PATH; no shell is used, so give each argument as a word of its own",
         )
     return plan

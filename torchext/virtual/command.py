@@ -10,7 +10,7 @@ from typing import Any
 
 from torchext.errors import UnsupportedError, UsageError, did_you_mean
 from torchext.processes.child import python_running
-from torchext.redaction import redact_command
+from torchext.redaction import redact_command, redact_line
 from torchext.sandbox.access import ADVICE, LAUNCHERS
 from torchext.virtual.messages import World
 from torchext.virtual.properties import DEVICE_COUNT
@@ -94,7 +94,7 @@ class Command:
             raise UsageError(f"{program} would leave this machine's virtual GPU", hint=ADVICE)
         if not shutil.which(program):
             raise UnsupportedError(
-                f"this machine lacks an executable {' '.join(redact_command(program.split(' ')))!r}",
+                f"this machine lacks an executable {redact_line(program)!r}",
                 hint="check the name and PATH; no shell is used, so give each argument as a word of its own",
             )
 

@@ -13,7 +13,7 @@ import yaml
 
 from torchext import settings
 from torchext.errors import UsageError, did_you_mean
-from torchext.redaction import redact_command, redact_value
+from torchext.redaction import redact_line, redact_value
 from torchext.runners.primus.document import Tree, construct, expand, explaining, flatten, nest, read_node
 
 FRAMEWORKS = ("torchtitan", "megatron")
@@ -112,7 +112,7 @@ class _Reader:
             except UsageError:
                 raise
             except ValueError as error:
-                shown = f" is {_shown(value.value)!r}" if isinstance(value, yaml.ScalarNode) else ""
+                shown = f" is {redact_line(value.value)!r}" if isinstance(value, yaml.ScalarNode) else ""
                 raise UsageError(f"{where}: {key}{shown}: {error}") from None
         return values
 
@@ -190,7 +190,7 @@ class _Reader:
         variables = {}
         for name, where, value in self._entries(node, str.strip):
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-                raise UsageError(f"{where}: {_shown(name)!r} is not the name of a variable")
+                raise UsageError(f"{where}: {redact_line(name)!r} is not the name of a variable")
             if name == settings.PACKS:
                 raise UsageError(f"{where}: packs named here would not be mounted", hint="use --pack")
             variables[name] = self.text(value) if value.value else ""
@@ -218,10 +218,6 @@ class _Reader:
 
 
 _NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
-
-
-def _shown(text: str) -> str:
-    return " ".join(redact_command(text.split(" ")))
 
 
 def _fold_override(key: str) -> str:
