@@ -53,5 +53,5 @@ if(SKBUILD)
 
   add_subdirectory(csrc/sandbox)
   add_subdirectory(csrc/pjrt)
-  add_subdirectory(csrc/virtual)
+  add_subdirectory(csrc/gpu)
 endif()

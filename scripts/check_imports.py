@@ -7,63 +7,22 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # Each may import those before it.
-LAYERS = (
-    *(
-        "errors",
-        "progress",
-        "settings",
-        "patching",
-        "files",
-        "redaction",
-        "observation",
-        "_imports",
-        "processes",
-        "sandbox",
-    ),
-    *(
-        "targets",
-        "bundle",
-        "store",
-        "job",
-        "needs",
-        "compiler",
-        "loader",
-        "serving",
-        "graphs",
-        "frames",
-        "inductor",
-    ),
-    *(
-        "virtual",
-        "servers",
-        "workloads",
-        "_autoload",
-        "runners",
-        "building",
-        "_backend",
-        "contents",
-        "wheels",
-        "doctor",
-        "cli",
-    ),
-    "__main__",
-)
+LAYERS = """
+    errors progress settings patching files redaction observation _imports processes sandbox
+    targets bundle store job needs keys compiler loader graphs frames inductor lookup hooks
+    gpu rehearsal libraries workloads _autoload runners building _backend contents wheels doctor cli __main__
+""".split()  # noqa: SIM905
 USE_TORCHS_INTERNALS = (
-    "graphs/",
-    "frames/",
-    "inductor/",
-    "virtual/",
-    "servers/",
-    "workloads/calling.py",
-    "workloads/placement.py",
+    *("graphs/", "frames/", "inductor/", "lookup/", "hooks/", "gpu/", "rehearsal/", "libraries/"),
+    *("workloads/calling.py", "workloads/placement.py"),
 )
 PUBLIC_TRITON = re.compile(
     r"triton(\.language(\.extra(\.libdevice)?)?|\.(jit|cdiv|Config|TritonError|__version__))?"
 )
 USE_TRITONS_INTERNALS = {
     *(f"compiler/{name}.py" for name in ("direct", "fingerprint", "lowering", "options", "request", "trace")),
-    *(f"serving/{name}.py" for name in ("compiled_kernel", "server", "triton_patches", "winners")),
-    *("compiler/library_names.py", "compiler/variables.py", "virtual/driver.py", "virtual/variants.py"),
+    *("lookup/compiled_kernel.py", "lookup/kernel.py", "hooks/triton_patches.py", "hooks/winners.py"),
+    *("compiler/library_names.py", "compiler/variables.py", "gpu/driver.py", "rehearsal/variants.py"),
 }
 LISTED = set(re.findall(r"\w+", (Path(__file__).parents[1] / "torchext/needs.py").read_text("utf-8")))
 
@@ -100,7 +59,7 @@ def fault(file: str, name: str) -> str | None:
         return "a private name of torch outside the files listed for them"
     if of_triton and file not in USE_TRITONS_INTERNALS:
         return "an internal name of Triton outside the files listed for them"
-    is_patched = package == "patched" and layer not in ("sandbox", "servers")  # those patch other libraries
+    is_patched = package == "patched" and layer not in ("sandbox", "libraries")  # those patch other libraries
     if (of_torch or of_triton or is_patched) and not LISTED.issuperset(rest):
         return "needs.py does not list it"
     return None

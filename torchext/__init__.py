@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torchext.errors import TorchextError as TorchextError
     from torchext.errors import UnsupportedError as UnsupportedError
     from torchext.errors import UsageError as UsageError
-    from torchext.inductor.enabling import enable as enable
+    from torchext.hooks.enabling import enable as enable
     from torchext.job.queue import wait as wait
     from torchext.job.stats import stats as stats
     from torchext.loader.fat_kernel import FatKernel as FatKernel

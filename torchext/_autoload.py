@@ -12,7 +12,7 @@ _once = threading.Lock()  # taken by the first call, and never released
 
 def autoload() -> None:
     if "_TORCHEXT_VIRTUAL" in os.environ:  # this process belongs to a command that is being prebuilt
-        from torchext.virtual.process import start
+        from torchext.rehearsal.process import start
 
         start(is_torch_imported=True)
         return
@@ -38,14 +38,14 @@ def autoload() -> None:
 def _enable() -> None:
     from torchext import enable, settings
     from torchext.errors import StrictMiss, TorchextError
-    from torchext.inductor.log import GraphLog
-    from torchext.inductor.role import Role
+    from torchext.hooks import triton_hook
     from torchext.job.journal import warn_once
-    from torchext.servers import joining
-    from torchext.serving import hook
+    from torchext.libraries import joining
+    from torchext.lookup.log import GraphLog
+    from torchext.lookup.role import Role
 
     try:
-        if hook.active() is None and settings.flag(settings.ENABLE):
+        if triton_hook.active() is None and settings.flag(settings.ENABLE):
             enable()
         joining.join(Role.NODE, GraphLog())
     except TorchextError as error:

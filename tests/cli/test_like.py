@@ -11,10 +11,10 @@ from support.stores import BUILDS, FIXTURES, cli
 from torchext.building.sources import contribution_of
 from torchext.cli.like import read_like
 from torchext.cli.main import main
+from torchext.rehearsal.command import Command
 from torchext.store import Pack, write_pack
 from torchext.store.provenance import COMMAND, MODEL, RECORDING, Contribution
 from torchext.targets import PROFILES, parse_archs
-from torchext.virtual.command import Command
 from torchext.workloads import SourceOptions, parse_source
 
 PROGRAM = """

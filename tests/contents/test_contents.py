@@ -10,7 +10,7 @@ from support import tools
 from support.stores import BUILDS, FIXTURES, cli, flip, kernel, key
 from torchext.bundle import Bundle
 from torchext.cli.main import main
-from torchext.graphs.head import GraphKey, Input
+from torchext.keys.key import GraphKey, Input
 from torchext.store import write_pack
 from torchext.store.provenance import COMMAND, Contribution
 from torchext.targets import PROFILES

@@ -6,11 +6,11 @@ import torch
 from support.frames import LITE, imported, needs_frames, serving
 from torchext import needs
 from torchext.frames import facts, key
-from torchext.inductor import other_backends
-from torchext.inductor.backend import Backend
-from torchext.inductor.log import GraphLog
-from torchext.inductor.role import Role
+from torchext.hooks import other_backends
+from torchext.hooks.backend import Backend
 from torchext.job.misses import NOT_AS_FRESH
+from torchext.lookup.log import GraphLog
+from torchext.lookup.role import Role
 from torchext.patching import Patches
 from torchext.store import Store
 

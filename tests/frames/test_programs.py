@@ -9,7 +9,7 @@ import torch
 from support.frames import LITE, imported, needs_frames, serving
 from torchext import needs
 from torchext.inductor import imports
-from torchext.inductor.role import Role
+from torchext.lookup.role import Role
 from torchext.patching import MissingHookPoint
 from torchext.store import Store
 

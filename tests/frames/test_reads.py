@@ -10,7 +10,7 @@ import torch
 
 from support.frames import LITE, imported, is_close, needs_frames, serving
 from torchext import StrictMiss
-from torchext.inductor.role import Role
+from torchext.lookup.role import Role
 from torchext.store import Store
 
 pytestmark = [needs_frames, pytest.mark.long]

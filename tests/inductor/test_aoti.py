@@ -7,7 +7,7 @@ import pytest
 from support.inductor_node import on_node
 from torchext import BuildError
 from torchext.bundle import Bundle, CodeObject, Launch
-from torchext.inductor.aoti import _misfits
+from torchext.hooks.aoti import _misfits
 
 
 def ask_for_bundles():

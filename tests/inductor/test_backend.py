@@ -14,8 +14,8 @@ from support.inductor_node import on_node
 from torchext import settings
 from torchext._backend import multiarch
 from torchext.building import forecasts
+from torchext.hooks import triton_hook
 from torchext.job import journal
-from torchext.serving import hook
 from torchext.store import Store
 
 
@@ -48,7 +48,7 @@ def test_model_runs_as_under_inductor_and_the_fleet_gets_what_a_node_will_ask_fo
         output = torch.compile(model, dynamic=dynamic, **arguments)(x)
         results.append((output, torch.autograd.grad(output.sum(), model.parameters())))
     torch.testing.assert_close(*results, rtol=0, atol=0)
-    assert hook.active() is None
+    assert triton_hook.active() is None
 
     torchext.wait()
     assert Store.open().kinds() == ["forecasts", "kernels", "recipes"]

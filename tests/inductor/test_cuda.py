@@ -16,7 +16,7 @@ from support import frames
 from support.inductor_cpu import Graphs, compile_graph
 from torchext import settings
 from torchext.bundle import Bundle
-from torchext.inductor.role import Role
+from torchext.lookup.role import Role
 from torchext.store import Cache, Store
 
 pytestmark = pytest.mark.skipif(

@@ -16,9 +16,9 @@ from torch._subclasses import FakeTensorMode
 from support.inductor_cpu import Graphs, compile_graph, serve, shared_inductor_cache  # noqa: F401
 from torchext.graphs import key as keys
 from torchext.graphs.entry import Entry
-from torchext.graphs.released_keys import TOO_OLD
-from torchext.inductor.role import Role
 from torchext.job import journal
+from torchext.lookup.earlier import TOO_OLD
+from torchext.lookup.role import Role
 from torchext.store import Store
 
 X = torch.linspace(-2, 2, 16).reshape(4, 4)

@@ -15,7 +15,7 @@ from support.inductor_cpu import MI300X, Graphs, build, compile_graph, serve, sh
 from torchext import StrictMiss, UnsupportedError
 from torchext.graphs import entry, key
 from torchext.graphs.key import Place
-from torchext.inductor.role import Role
+from torchext.lookup.role import Role
 from torchext.store import Store
 from torchext.targets import PROFILES, Software
 

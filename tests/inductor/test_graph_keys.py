@@ -21,10 +21,10 @@ from support.inductor_cpu import Graphs, compile_graph, serve, shared_inductor_c
 from support.tensor_parallel import layer_and_shards
 from torchext import StrictMiss
 from torchext.graphs.structure import Structure, users_text
-from torchext.inductor.role import Role
+from torchext.hooks import triton_hook
+from torchext.lookup.kernel import KernelServer
+from torchext.lookup.role import Role
 from torchext.patching import Patches
-from torchext.serving import hook
-from torchext.serving.server import KernelServer
 from torchext.store import Store
 
 aten = torch.ops.aten
@@ -256,7 +256,7 @@ def test_a_miss_names_the_tensor_that_differs(graphs):
 
 def test_a_miss_is_not_blamed_on_what_the_same_job_has_built(graphs):
     with Patches() as patches:
-        hook.serve(patches, KernelServer(graphs.store))
+        triton_hook.serve(patches, KernelServer(graphs.store))
         assert [list(serve(graphs, square, torch.ones(size, size))[1]) for size in (2, 3)] == [
             ["never seen"]
         ] * 2

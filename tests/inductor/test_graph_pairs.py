@@ -11,7 +11,7 @@ from support import pairs
 from support.inductor_cpu import Graphs, compile_graph, shared_inductor_cache  # noqa: F401
 from support.kernels import load
 from torchext import stats
-from torchext.inductor.role import Role
+from torchext.lookup.role import Role
 from torchext.store import Store
 
 # Calls of ATen in place of C++ kernels, which take a second each.

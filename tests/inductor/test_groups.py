@@ -12,7 +12,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from support.inductor_cpu import Graphs, serve, shared_inductor_cache  # noqa: F401
 from torchext.graphs import groups
 from torchext.graphs.entry import Entry
-from torchext.inductor import stored_graph
+from torchext.lookup import stored_graph
 from torchext.store import Store
 
 

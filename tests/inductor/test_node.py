@@ -21,7 +21,7 @@ def train(device, backend="multiarch", dtype="float32", constant=True, **compile
     """One step of a small model. Returns what was looked up, launched and timed."""
     import torch
 
-    from torchext.virtual import Worker
+    from torchext.gpu.worker import Worker
 
     class Model(torch.nn.Module):
         def __init__(self):

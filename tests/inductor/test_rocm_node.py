@@ -12,7 +12,7 @@ from support.node import PROGRAMS, RocmNode
 from torchext import needs
 from torchext.bundle import CodeObject
 from torchext.compiler.recipe import Recipe
-from torchext.graphs.released_keys import TOO_OLD
+from torchext.lookup.earlier import TOO_OLD
 from torchext.store import open_pack
 
 RELEASE = "36182c0"  # the first commit whose packs must go on hitting

@@ -8,8 +8,9 @@ import torch
 
 from support.inductor_cpu import MI300X, Graphs, serve, shared_inductor_cache  # noqa: F401
 from torchext import StrictMiss, enable, stats
-from torchext.inductor import backend, compilation, stock
-from torchext.inductor.log import GraphLog
+from torchext.hooks import backend, stock
+from torchext.lookup import graph
+from torchext.lookup.log import GraphLog
 from torchext.store import Store, write_pack
 from torchext.store.provenance import COMMAND, MODEL, Contribution
 from torchext.targets.installed import local_software
@@ -24,7 +25,7 @@ def start(tmp_path, monkeypatch):
     """Under strict, from a pack of these graphs that says that it was built from a source of this kind."""
     for module in (backend, stock):
         monkeypatch.setattr(module, "is_rocm_node", lambda: True)
-    monkeypatch.setattr(compilation, "profiles_of_devices", lambda _: [MI300X])
+    monkeypatch.setattr(graph, "profiles_of_devices", lambda _: [MI300X])
 
     def start(graphs, kind, x, **arguments):
         entries = [(*name, graphs.store.get(*name)) for name in dict.fromkeys(graphs.log.entries)]

@@ -13,7 +13,7 @@ from torchext.building.report import BuildReport, KernelReport, RunReport, Slice
 from torchext.cli.main import COMMANDS, build_parser
 from torchext.job.misses import Miss
 from torchext.job.stats import Stats
-from torchext.virtual.command import Command
+from torchext.rehearsal.command import Command
 from torchext.workloads import SourceOptions
 
 FUNCTIONS = {
@@ -114,7 +114,7 @@ def test_importing_and_asking_for_help_load_neither_torch_nor_triton():
     ("file", "code", "fault"),
     [
         ("store/a.py", "def f():\n    from torchext.compiler import build", "store may not import compiler"),
-        ("serving/a.py", "import torch\ntorch._C.f()", "a private name of torch"),
+        ("compiler/a.py", "import torch\ntorch._C.f()", "a private name of torch"),
         ("cli/a.py", "from triton.runtime import jit", "an internal name of Triton"),
         ("graphs/a.py", "import torch\ntorch._C.unlisted()", "needs.py does not list it"),
         ("targets/a.py", "import torch", "targets may not use torch"),

@@ -8,8 +8,8 @@ import pytest
 
 from support.launching import document, node, torchext, write_program
 from torchext import _autoload, runners
-from torchext.runners import Request, System, servers
-from torchext.runners.servers import Installation, Sglang, Vllm
+from torchext.runners import Request, System, inference
+from torchext.runners.inference import Installation, Sglang, Vllm
 
 AITER = "VLLM_ROCM_USE_AITER"
 PARTS = {f"{AITER}_{part}" for part in ("MOE", "MHA", "RMSNORM", "LINEAR")}
@@ -89,7 +89,7 @@ def test_the_server_is_started_with_its_arguments(tmp_path):
 
 @pytest.fixture
 def on_mi300x(monkeypatch, restored_environ):
-    monkeypatch.setattr(servers, "detect", lambda: System(node("mi300x").found, environ=dict(os.environ)))
+    monkeypatch.setattr(inference, "detect", lambda: System(node("mi300x").found, environ=dict(os.environ)))
     monkeypatch.setattr(_autoload, "autoload", lambda: None)  # the hook would stay on for other tests
 
 
@@ -108,7 +108,7 @@ def test_apply_warns_once_vllm_is_imported(on_mi300x, monkeypatch):
 
 
 def test_status_finds_rocm(tmp_path, monkeypatch):
-    monkeypatch.setattr(servers, "package_root", lambda name: None)
+    monkeypatch.setattr(inference, "package_root", lambda name: None)
     monkeypatch.setenv("ROCM_PATH", str(tmp_path))
     assert not runners.status().rocm
     (tmp_path / "lib").mkdir()

@@ -63,7 +63,8 @@ def test_vllms_kernels_are_recorded_on_one_gpu_and_served_on_another_under_stric
 @pytest.mark.parametrize("enable", ["0", "1"])
 def test_sglangs_loader_turns_the_hook_on_only_when_asked(enable):
     script = (
-        "import triton; from sglang.srt.plugins import load_plugins; from torchext.serving import hook;"
+        "import triton; from sglang.srt.plugins import load_plugins;"
+        "from torchext.hooks import triton_hook as hook;"
         "before = hook.active(); load_plugins(); print(before, hook.active() is not None)"
     )
     environ = {**os.environ, **ISOLATED, "PYTHONPATH": SGLANG, "TORCHEXT_ENABLE": enable}

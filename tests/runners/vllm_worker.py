@@ -4,12 +4,12 @@ import torch
 from vllm.plugins import load_general_plugins
 
 from support import fake_hip
-from torchext.serving import hook
+from torchext.hooks import triton_hook
 
-assert hook.active() is None
+assert triton_hook.active() is None
 load_general_plugins()
 fake_hip.activate()
-assert hook.active() is not None
+assert triton_hook.active() is not None
 
 
 def ints(*shape):

@@ -16,10 +16,10 @@ from torchext import runners
 from torchext.building.sources import contribution_of
 from torchext.cli.main import main
 from torchext.redaction import redact_command
+from torchext.rehearsal.command import Command
 from torchext.store import Pack, write_pack
 from torchext.store.provenance import COMMAND, Contribution
 from torchext.targets import PROFILES
-from torchext.virtual.command import Command
 from torchext.workloads import SourceOptions, parse_source
 
 # Where even a password that reads like any word must be withheld.

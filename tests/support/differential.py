@@ -18,8 +18,8 @@ from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 from support import generated
 from support.frames import LITE, imported, is_close, serving
 from torchext import stats
-from torchext.inductor import frames
-from torchext.inductor.role import Role
+from torchext.lookup import frame
+from torchext.lookup.role import Role
 from torchext.store import Store
 
 # Of the program that is running.
@@ -114,7 +114,7 @@ def node(folder, seed, text, changed):
     shutil.copytree(folder, copy := folder.with_suffix(".copy"))
     for form, store in (("frames", folder), ("graphs", copy)):
         before = stats().graph_hits
-        with mock.patch.object(frames, "patch") if form == "graphs" else contextlib.nullcontext():
+        with mock.patch.object(frame, "patch") if form == "graphs" else contextlib.nullcontext():
             found, seen = served(store, Role.NODE, *program)
         if not (is_same(found, eager) or is_same(found, compiled())):
             report["wrong"].append(form)

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from support.frames import LITE, is_close, serving
 from torchext import StrictMiss
-from torchext.inductor.role import Role
+from torchext.lookup.role import Role
 from torchext.store import Store
 
 SMALL = {

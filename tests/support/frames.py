@@ -17,12 +17,12 @@ from torch.utils._pytree import tree_leaves
 
 from support.inductor_cpu import MI300X
 from torchext import StrictMiss, needs, stats
-from torchext.inductor import backend as backends
-from torchext.inductor import compilation, frames
-from torchext.inductor.log import GraphLog
+from torchext.hooks import backend as backends
+from torchext.hooks import triton_hook
+from torchext.lookup import frame, graph
+from torchext.lookup.kernel import KernelServer
+from torchext.lookup.log import GraphLog
 from torchext.patching import Patches
-from torchext.serving import hook
-from torchext.serving.server import KernelServer
 
 needs_frames = pytest.mark.skipif(
     torch.__version__[:4] not in needs.FRAMES.releases, reason="frames are refused"
@@ -46,16 +46,16 @@ def serving(store, role, strict=False, traces=True):
     seen = SimpleNamespace(backend=backends.Backend(role, log=log), traced=traced)
     torch.compiler.reset()
     with Patches() as patches:
-        for module in (backends, frames):
+        for module in (backends, frame):
             patches.set(module, "is_rocm_node", lambda: True)
-        for module in (compilation, frames):
+        for module in (graph, frame):
             patches.set(module, "profiles_of_devices", lambda _: [MI300X])
-        patches.set(frames, "current_device", lambda: 0)
-        hook.serve(patches, KernelServer(store, strict))
+        patches.set(frame, "current_device", lambda: 0)
+        triton_hook.serve(patches, KernelServer(store, strict))
         if not traces:
             patches.wrap(torch._dynamo.convert_frame, "_compile", lambda own: functools.wraps(own)(refuse))
-        frames.patch(patches, role, log)
-        patches.wrap(frames.Miss, "count", lambda count: lambda miss: (missed.append(miss), count(miss)))
+        frame.patch(patches, role, log)
+        patches.wrap(frame.Miss, "count", lambda count: lambda miss: (missed.append(miss), count(miss)))
         seen.misses = missed = []
         yield seen
     seen.hits = stats().frame_hits - before.frame_hits

@@ -7,13 +7,13 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from torchext import stats
-from torchext.inductor import backend as backends
-from torchext.inductor import compilation
-from torchext.inductor.log import GraphLog
-from torchext.inductor.role import Role
+from torchext.hooks import backend as backends
+from torchext.hooks import triton_hook
+from torchext.lookup import graph
+from torchext.lookup.kernel import KernelServer
+from torchext.lookup.log import GraphLog
+from torchext.lookup.role import Role
 from torchext.patching import Patches
-from torchext.serving import hook
-from torchext.serving.server import KernelServer
 from torchext.store import Store
 from torchext.targets import PROFILES, Profile
 
@@ -34,8 +34,8 @@ class Graphs:
 def compile_graph(gm, inputs, graphs, **compile_arguments):
     with Patches() as patches:
         patches.set(backends, "is_rocm_node", lambda: True)
-        patches.set(compilation, "profiles_of_devices", lambda _: [graphs.profile])
-        hook.serve(patches, KernelServer(graphs.store, graphs.strict))
+        patches.set(graph, "profiles_of_devices", lambda _: [graphs.profile])
+        triton_hook.serve(patches, KernelServer(graphs.store, graphs.strict))
         return backends.Backend(graphs.role, log=graphs.log)(gm, inputs, **compile_arguments)
 
 

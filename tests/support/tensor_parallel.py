@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
 from support.inductor_cpu import Graphs, serve
-from torchext.inductor.role import Role
+from torchext.lookup.role import Role
 from torchext.store import Store
 
 

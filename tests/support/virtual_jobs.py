@@ -17,14 +17,16 @@ from pathlib import Path
 
 from torchext import settings
 from torchext.errors import Explained, UsageError
+from torchext.gpu import startup
+from torchext.gpu.worker import Worker
 from torchext.processes import send
 from torchext.processes.child import python_running
 from torchext.progress import Progress
+from torchext.rehearsal import runner
+from torchext.rehearsal.command import Call
+from torchext.rehearsal.launcher import run_command
 from torchext.sandbox.access import Access
 from torchext.targets import PROFILES
-from torchext.virtual import Worker, runner, startup
-from torchext.virtual.command import Call
-from torchext.virtual.launcher import run_command
 
 _check = startup.check
 

@@ -16,7 +16,8 @@ from torch._inductor.utils import run_and_get_code
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchext.virtual import Worker, memory, startup
+from torchext.gpu import memory, startup
+from torchext.gpu.worker import Worker
 
 
 class _Operators(TorchDispatchMode):

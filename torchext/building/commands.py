@@ -5,21 +5,21 @@ from functools import partial
 from typing import Any
 
 from torchext.compiler.codegen import Codegen
-from torchext.inductor.enabling import enable
-from torchext.inductor.role import Role
+from torchext.hooks import triton_hook
+from torchext.hooks.enabling import enable
+from torchext.libraries import joining
+from torchext.lookup.role import Role
 from torchext.patching import Patches
-from torchext.servers import joining
-from torchext.serving import hook
+from torchext.rehearsal import compiles
+from torchext.rehearsal.command import Call, Command
 from torchext.store import Store
-from torchext.virtual import compiles
-from torchext.virtual.command import Call, Command
 from torchext.workloads import ModelSource
 
 Workload = Callable[[Any], object]  # sends its graphs through the Dynamo backend that it is given
 
 
 def record(store: Store, codegen: Codegen, any_size: bool, role: Role) -> None:
-    from torchext.virtual import recording
+    from torchext.rehearsal import recording
 
     recording.record(Patches(), store, codegen)
     joining.join(role, compiles.watch(role, any_size))
@@ -28,7 +28,7 @@ def record(store: Store, codegen: Codegen, any_size: bool, role: Role) -> None:
 def look_up(pack: str) -> None:
     """A miss is counted, and it goes on to find the next."""
     enable([pack], strict=False, skip_tracing=False)
-    if hook.active() is None:
+    if triton_hook.active() is None:
         enable([pack], strict=True)  # raises the reason
     joining.join(Role.VERIFY, compiles.watch(Role.VERIFY, any_size=False))
 
@@ -44,6 +44,6 @@ def calling(workload: Workload, label: str, any_size: bool = False) -> Call:
 
 
 def _with_the_backend(workload: Workload) -> None:
-    from torchext.inductor.backend import Backend
+    from torchext.hooks.backend import Backend
 
     workload(Backend.replacement)

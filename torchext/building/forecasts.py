@@ -13,8 +13,8 @@ from torchext.building.session import BuildSession
 from torchext.building.tracing import trace
 from torchext.bundle import Bundle
 from torchext.errors import Explained, TorchextError
-from torchext.inductor.role import Role
 from torchext.job import queue
+from torchext.lookup.role import Role
 from torchext.processes import usable_cores
 from torchext.sandbox.access import Access
 from torchext.store import Cache, Store

@@ -14,11 +14,11 @@ from torchext.building.tracing import trace
 from torchext.compiler.foreign_ir import ForeignIr
 from torchext.errors import BuildError
 from torchext.inductor.fleet import fleet
+from torchext.rehearsal.command import Command
 from torchext.sandbox.access import Access, Hosts
 from torchext.store import Cache, Pack, Store, check_output
 from torchext.targets import Archs, Profile
 from torchext.targets.installed import local_software
-from torchext.virtual.command import Command
 from torchext.workloads import ModelSource, SourceOptions, parse_source
 
 Output = str | os.PathLike[str] | None

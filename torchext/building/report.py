@@ -5,11 +5,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from torchext.gpu.properties import DeviceProperties
+from torchext.rehearsal.cluster import Cluster
+from torchext.rehearsal.command import Call
+from torchext.rehearsal.endings import ENDED
 from torchext.sandbox.access import Refusal
-from torchext.virtual.cluster import Cluster
-from torchext.virtual.command import Call
-from torchext.virtual.endings import ENDED
-from torchext.virtual.properties import DeviceProperties
 
 _GIB = 1 << 30
 

@@ -5,9 +5,9 @@ import shlex
 from dataclasses import replace
 
 from torchext.compiler.foreign_ir import ForeignIr
+from torchext.rehearsal.command import Command
 from torchext.store import Cache, Pack, provenance
 from torchext.store.provenance import Contribution
-from torchext.virtual.command import Command
 from torchext.workloads import ModelSource
 from torchext.workloads.options import NO_LITERAL
 

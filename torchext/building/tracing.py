@@ -9,14 +9,14 @@ from torchext.building.session import BuildSession
 from torchext.compiler.ensuring import look_up
 from torchext.compiler.recipe import KernelConfigs, Recipe
 from torchext.errors import BuildError
-from torchext.inductor.role import Role
-from torchext.runners.servers import variables_for
+from torchext.gpu import messages
+from torchext.lookup.role import Role
+from torchext.rehearsal.cluster import Cluster
+from torchext.rehearsal.command import Command
+from torchext.rehearsal.launcher import run_command
+from torchext.runners.inference import variables_for
 from torchext.sandbox.access import Access
 from torchext.targets import Profile
-from torchext.virtual import messages
-from torchext.virtual.cluster import Cluster
-from torchext.virtual.command import Command
-from torchext.virtual.launcher import run_command
 
 
 def trace(

@@ -12,13 +12,13 @@ from torchext.building.report import RunReport
 from torchext.job.misses import NOT_AS_FRESH, NOT_COMPARED
 from torchext.job.stats import Stats
 from torchext.progress import Progress
-from torchext.runners.servers import variables_for
+from torchext.rehearsal.cluster import Cluster
+from torchext.rehearsal.command import Command
+from torchext.rehearsal.launcher import run_command
+from torchext.runners.inference import variables_for
 from torchext.sandbox.access import Access
 from torchext.store import Pack
 from torchext.targets import Profile
-from torchext.virtual.cluster import Cluster
-from torchext.virtual.command import Command
-from torchext.virtual.launcher import run_command
 from torchext.workloads import ModelSource
 
 _ENVIRONMENT = {

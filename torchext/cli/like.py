@@ -13,10 +13,10 @@ from torchext.cli.result import one_line, say
 from torchext.cli.source_options import add_source_options, command_of, source_options
 from torchext.errors import UsageError
 from torchext.redaction import WITHHELD
+from torchext.rehearsal.command import Command
 from torchext.store import Pack, open_pack, provenance
 from torchext.store.provenance import Contribution
 from torchext.targets import Profile, profile_of_identity
-from torchext.virtual.command import Command
 from torchext.workloads import ModelSource, parse_source
 
 _OBJECT = re.compile(r"--option=[^ =]+=<")

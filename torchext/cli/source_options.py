@@ -6,8 +6,8 @@ from dataclasses import fields
 from typing import Any
 
 from torchext.errors import UsageError
+from torchext.rehearsal.command import Command
 from torchext.sandbox.access import Access
-from torchext.virtual.command import Command
 from torchext.workloads.options import MODES, NO_LITERAL, SourceOptions
 
 

@@ -17,8 +17,8 @@ from torchext.cli.source_options import (
 )
 from torchext.errors import UsageError
 from torchext.job.misses import advice
+from torchext.rehearsal.command import Command
 from torchext.targets import Profile, Software, parse_archs
-from torchext.virtual.command import Command
 from torchext.workloads import ModelSource, SourceOptions, parse_source
 
 if TYPE_CHECKING:

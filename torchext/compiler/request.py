@@ -15,8 +15,8 @@ from torchext.compiler.fingerprint import Fingerprint, Opaque
 from torchext.compiler.options import backend_of, parse_options, user_libraries
 from torchext.compiler.recipe import Identity
 from torchext.compiler.variables import read_variables
-from torchext.compiler.withholding import SHORT, Words
 from torchext.errors import BuildError
+from torchext.keys.withholding import SHORT, Words
 from torchext.targets.installed import triton_identity
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from typing import Any
 
 from torchext.bundle import Bundle
 from torchext.contents.entries import MALFORMED, UNNAMED, Stored, usage
-from torchext.graphs.differences import differences
+from torchext.keys.differences import differences
 from torchext.store import Pack
 from torchext.store.entry import KERNELS, RECIPES
 from torchext.store.writing import bundle_of

@@ -8,9 +8,9 @@ from typing import Any
 
 from torchext.bundle import CodeObject, Slice
 from torchext.errors import BundleError
-from torchext.graphs.differences import in_words, short_name
-from torchext.graphs.head import GraphKey
-from torchext.graphs.options import autocast_of, mode_of
+from torchext.keys.differences import in_words, short_name
+from torchext.keys.key import GraphKey
+from torchext.keys.options import autocast_of, mode_of
 from torchext.store.provenance import profile_of_gpu
 
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError)

@@ -9,7 +9,7 @@ from torchext.building.kernels import compile_kernel
 from torchext.doctor.selftest import CheckResult
 from torchext.doctor.selftest_cases import Case, cases, run_fat_kernel, run_on_tensors
 from torchext.errors import TorchextError
-from torchext.inductor.enabling import enable
+from torchext.hooks.enabling import enable
 from torchext.job import queue
 from torchext.job.stats import stats
 from torchext.loader import hip

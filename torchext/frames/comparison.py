@@ -9,7 +9,7 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from torchext.frames.prints import Prints
-from torchext.graphs.head import GraphKey
+from torchext.keys.key import GraphKey
 
 _JUMPS, _VARIABLES = {*dis.hasjrel, *dis.hasjabs}, {*dis.haslocal, *dis.hasfree}
 

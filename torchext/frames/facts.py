@@ -20,11 +20,11 @@ from typing import Any
 
 import torch
 
-from torchext.compiler.withholding import WITHHELD, digest_of
 from torchext.frames.prints import PLAIN, Prints, digest, has_fixed_hash, is_fixed, layers, name_of
 from torchext.graphs import overlooked
 from torchext.graphs.description import Description
 from torchext.graphs.entry import Unstorable
+from torchext.keys.withholding import WITHHELD, digest_of
 from torchext.needs import private
 from torchext.patching import unpatched
 from torchext.targets.installed import file_digest

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from torchext.compiler.withholding import Words
 from torchext.graphs import inspection
 from torchext.graphs.description import custom_overloads, is_foreign
 from torchext.graphs.entry import Entry, Unstorable
-from torchext.graphs.head import GraphKey
 from torchext.graphs.key import Place, transforms
 from torchext.graphs.structure import without_device
+from torchext.keys.key import GraphKey
+from torchext.keys.withholding import Words
 
 Piece = tuple[str, str | None, int | str | None]  # an entry's key as JSON, its guards, and its GPU
 Glue = tuple[

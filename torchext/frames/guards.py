@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from torchext.compiler.withholding import digested
 from torchext.frames.facts import KEYS
 from torchext.frames.prints import PLAIN, Prints, Stale
 from torchext.graphs.entry import Unstorable
+from torchext.keys.withholding import digested
 from torchext.needs import private
 from torchext.patching import Patches
 

@@ -11,8 +11,8 @@ import torch
 from torchext.frames.prints import Prints, digest
 from torchext.graphs import overlooked
 from torchext.graphs.description import Description, is_foreign
-from torchext.graphs.head import GraphKey, hash_of
 from torchext.graphs.key import Place, in_the_code, local_builds, plain_text
+from torchext.keys.key import GraphKey, hash_of
 from torchext.needs import private
 
 CODE = "its code"

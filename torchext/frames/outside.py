@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from torchext.compiler.withholding import QUOTED, Text, Words, digest_of
 from torchext.graphs.entry import Unstorable
+from torchext.keys.withholding import QUOTED, Text, Words, digest_of
 
 _PARTS = re.compile(rf"{QUOTED.pattern}|(?<=\.)\w+")
 _IS_CODE = re.compile(r'^(?!\{").*(\b[LG]\[|\(_\))')  # a guard's source or test, or a fact; not JSON

@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 
-from torchext.compiler.withholding import Text
 from torchext.frames.outside import Outside, joined
 from torchext.frames.prints import PLAIN, Prints, name_of, nested
 from torchext.graphs.entry import Unstorable
 from torchext.graphs.structure import is_the_gpu
+from torchext.keys.withholding import Text
 
 UNIQUE = "\0"  # in a new name, becomes another text at each load
 

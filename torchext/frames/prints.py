@@ -17,9 +17,9 @@ from typing import Any
 
 import torch
 
-from torchext.compiler.withholding import TORCHS, digested
 from torchext.graphs.description import Description
 from torchext.graphs.entry import Unstorable
+from torchext.keys.withholding import TORCHS, digested
 from torchext.patching import unpatched
 
 PLAIN = frozenset(
@@ -187,7 +187,7 @@ class Prints:
 
     def of_class(self, kind: type) -> str:
         if (text := self.classes.get(kind)) is None:
-            if kind.__module__.startswith("torchext.virtual"):
+            if kind.__module__.startswith("torchext.gpu"):
                 raise Unstorable(f"it uses a {kind.__name__}, which the virtual GPU only imitates")
             parts = [] if is_fixed(kind) else self._body(kind)
             text = self.classes[kind] = f"{name_of(kind)}#{digest(*parts)}"

@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 
 import torch
 
-from torchext.compiler.withholding import Words, digest_of
 from torchext.frames import order, pickling
 from torchext.frames.comparison import Output
 from torchext.frames.facts import Facts, place_of
@@ -19,6 +18,7 @@ from torchext.frames.outside import Outside
 from torchext.frames.prints import Prints, digest
 from torchext.frames.reads import Reads
 from torchext.graphs.entry import Unstorable
+from torchext.keys.withholding import Words, digest_of
 from torchext.needs import private
 from torchext.observation import Ran, observing
 from torchext.patching import Patches

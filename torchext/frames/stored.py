@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
-from torchext.compiler.withholding import Text, Words
 from torchext.frames import outside, pickling
 from torchext.frames.comparison import Output
 from torchext.frames.facts import Facts
 from torchext.frames.guards import Guards
 from torchext.frames.prints import Prints, Stale
+from torchext.keys.withholding import Text, Words
 from torchext.needs import private
 
 

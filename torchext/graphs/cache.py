@@ -4,17 +4,18 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from torchext.graphs import layouts, released_keys, replacements, storages
+from torchext.graphs import layouts, replacements, storages
 from torchext.graphs.dependencies import first_changed
-from torchext.graphs.differences import in_words
 from torchext.graphs.entry import Entry
-from torchext.graphs.head import GraphKey, hash_of
 from torchext.graphs.inspection import graph_name
 from torchext.graphs.key import Place
 from torchext.graphs.misses import explain, graph_miss, is_fault_of_gpu
 from torchext.graphs.overlooked import ATTENTION_LIBRARY
 from torchext.job import misses
 from torchext.job.misses import Miss
+from torchext.keys.differences import in_words
+from torchext.keys.key import GraphKey, hash_of
+from torchext.lookup import earlier as released_keys
 from torchext.store import Store
 
 _UNREADABLE = "its entry is in a format that this torchext does not read"

@@ -17,10 +17,10 @@ import torch
 
 from torchext.graphs import groups
 from torchext.graphs.device_index import is_portable, with_index, without_index
-from torchext.graphs.head import GraphKey, hash_of
 from torchext.graphs.key import Place
 from torchext.graphs.layouts import Assumption
 from torchext.graphs.structure import is_the_gpu
+from torchext.keys.key import GraphKey, hash_of
 from torchext.needs import private
 
 _FORMAT = 1

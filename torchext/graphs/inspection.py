@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from torchext.compiler.withholding import Words
+from torchext.keys.withholding import Words
 
 
 def all_nodes(gm: Any) -> Iterator[Any]:

@@ -15,8 +15,8 @@ import torch
 from torchext.compiler.fingerprint import Opaque
 from torchext.graphs import groups, inspection, overlooked
 from torchext.graphs.description import users_code
-from torchext.graphs.head import GraphKey, Input, hash_of
 from torchext.graphs.structure import THE_GPU, Structure, is_the_gpu
+from torchext.keys.key import GraphKey, Input, hash_of
 from torchext.needs import private
 from torchext.targets import Profile
 from torchext.targets.installed import local_software

@@ -6,13 +6,13 @@ from itertools import islice
 
 import torch
 
-from torchext.graphs.differences import differences
 from torchext.graphs.entry import Entry
-from torchext.graphs.head import GraphKey
 from torchext.graphs.inspection import graph_name, traced_words
-from torchext.graphs.released_keys import TOO_OLD
 from torchext.job import journal, misses
 from torchext.job.misses import Miss
+from torchext.keys.differences import differences
+from torchext.keys.key import GraphKey
+from torchext.lookup.earlier import TOO_OLD
 from torchext.store import Store
 
 _MOST_READ = 48  # entries, of each of the two searches

@@ -8,11 +8,11 @@ from importlib import import_module
 from typing import Any
 
 from torchext.compiler.fingerprint import Opaque
-from torchext.compiler.withholding import SHORT, Words
 from torchext.graphs import inspection
 from torchext.graphs.description import Description, custom_overloads
 from torchext.graphs.entry import Unstorable
 from torchext.graphs.structure import user_kernel
+from torchext.keys.withholding import SHORT, Words
 from torchext.needs import private
 
 _FREE_TEXT = re.compile(r"assert|print|record_function")  # any other operator of torch's takes only options

@@ -17,8 +17,8 @@ import torch
 
 from torchext.compiler.fingerprint import Opaque
 from torchext.graphs.description import Description, described_or_versioned
-from torchext.graphs.head import hash_of
 from torchext.graphs.key import plain_text
+from torchext.keys.key import hash_of
 from torchext.observation import is_stock, package_of
 
 INDUCTOR = ("torch._inductor",)

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from torchext.compiler.withholding import Words
-from torchext.graphs.head import hash_of
 from torchext.graphs.key import Place
+from torchext.keys.key import hash_of
+from torchext.keys.withholding import Words
 from torchext.needs import private
 from torchext.store import Store
 

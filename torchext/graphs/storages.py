@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from torchext.graphs.head import GraphKey
 from torchext.graphs.inspection import is_strided
+from torchext.keys.key import GraphKey
 
 
 def shared(inputs: Sequence[Any]) -> list[list[int]]:

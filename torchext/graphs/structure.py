@@ -11,8 +11,8 @@ import torch
 
 from torchext.compiler.fingerprint import Opaque
 from torchext.graphs.description import Description, account_for, custom_overloads, is_foreign, unspecialised
-from torchext.graphs.head import ANNOTATION
 from torchext.graphs.inspection import all_nodes
+from torchext.keys.key import ANNOTATION
 from torchext.needs import private
 
 THE_GPU = "the graph's GPU"

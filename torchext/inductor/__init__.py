@@ -1,1 +1,1 @@
-"""The backend, and one patch of torch a file."""
+"""The steps of Inductor and AOTAutograd, as functions that a look-up can call."""

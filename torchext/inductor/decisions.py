@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchext import needs
-from torchext.graphs.head import hash_of
 from torchext.graphs.key import Place
-from torchext.inductor.tuning import on_any_device
+from torchext.hooks.tuning import on_any_device
+from torchext.keys.key import hash_of
 from torchext.needs import private
 from torchext.patching import Patches
 from torchext.targets.installed import local_software
 
 if TYPE_CHECKING:
-    from torchext.serving.server import KernelServer
+    from torchext.lookup.kernel import KernelServer
 
 
 class _WouldTime(Exception):

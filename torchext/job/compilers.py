@@ -23,7 +23,7 @@ from torchext.patching import Patches
 from torchext.sandbox.programs import Compile, compile_in, script_in
 
 # They build a kernel whose miss is counted already, or Triton's C helper.
-_OURS = ("torchext.processes.tools", "torchext.serving.triton_patches")
+_OURS = ("torchext.processes.tools", "torchext.hooks.triton_patches")
 _DRY_RUNS = {"ninja": ("-n", "-v"), "make": ("-n",), "gmake": ("-n",)}
 _BEFORE_A_COMMAND = re.compile(r"\w+=.*|if|then|else|do|exec|command|time|!|\{|\[\d+/\d+\]", re.DOTALL)
 _LAUNCHERS = ("env", "nice", "nohup", "timeout", "stdbuf", "taskset", "numactl")

@@ -18,8 +18,8 @@ from torchext.runners.tuning import Tuning
 _GROUP = "torchext.runners"
 _BUILT_IN = {
     "command": "torchext.runners.command:Command",
-    "vllm": "torchext.runners.servers:Vllm",
-    "sglang": "torchext.runners.servers:Sglang",
+    "vllm": "torchext.runners.inference:Vllm",
+    "sglang": "torchext.runners.inference:Sglang",
     "primus": "torchext.runners.primus.runner:Primus",
     "neuron": "torchext.runners.neuron.runner:Neuron",
 }

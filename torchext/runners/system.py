@@ -42,7 +42,7 @@ def detect(arch: Archs | None = None, gpus: int | None = None) -> System:
     environ = dict(os.environ)
     found = visible_gpus(environ)
     if "_TORCHEXT_VIRTUAL" in environ:  # this process belongs to a command that is being prebuilt
-        from torchext.virtual.worker import Worker
+        from torchext.gpu.worker import Worker
 
         found = (Worker.current.profile,) * USUAL_NODE
     if arch is None:

@@ -10,12 +10,12 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from torchext.errors import BuildError, UsageError, did_you_mean
-from torchext.inductor.backend import Backend
+from torchext.gpu.failures import describe, explained_cause
+from torchext.gpu.operators import replace_kernels
+from torchext.gpu.worker import Worker
+from torchext.hooks.backend import Backend
 from torchext.job.stats import stats
 from torchext.processes import send
-from torchext.virtual import Worker
-from torchext.virtual.failures import describe, explained_cause
-from torchext.virtual.operators import replace_kernels
 from torchext.workloads.factory import load_factory
 from torchext.workloads.model import Inputs, Model
 from torchext.workloads.options import SourceOptions, parse_optimizer

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from torchext.errors import UnsupportedError, UsageError, did_you_mean
-from torchext.virtual import Worker
+from torchext.gpu.worker import Worker
 from torchext.workloads.hf_inputs import example_inputs
 from torchext.workloads.model import Inputs, Model
 from torchext.workloads.options import listed

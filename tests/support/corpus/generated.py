@@ -54,9 +54,9 @@ def capture(names):
     """Runs on the virtual GPU. Returns the first config of each kernel."""
     import torch
 
+    from torchext.hooks import triton_hook
+    from torchext.lookup.kernel import KernelServer
     from torchext.patching import Patches
-    from torchext.serving import hook
-    from torchext.serving.server import KernelServer
     from torchext.store import Store
 
     server, found = KernelServer(Store.open(), codegen="triton"), {}
@@ -82,7 +82,7 @@ def capture(names):
 
         if names is None or name in names:
             with Patches() as patches:
-                hook.serve(patches, keeper := KernelServer(server.store))
+                triton_hook.serve(patches, keeper := KernelServer(server.store))
                 keeper.compile = keep
                 torch.compile(program, dynamic=False, options={"triton.autotune_pointwise": False})(*inputs)
     return found

@@ -1,0 +1,71 @@
+"""Patch group, for builds and the gate: which graphs reach the backend, and which reach Inductor past it."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from torchext import needs
+from torchext._imports import when_imported
+from torchext.graphs.inspection import graph_name
+from torchext.hooks import stock
+from torchext.hooks.backend import Backend
+from torchext.job.misses import LEFT_TO_INDUCTOR, Miss
+from torchext.lookup import frame
+from torchext.lookup.role import Role
+from torchext.needs import private
+from torchext.patching import MissingHookPoint, Patches
+
+_thread = threading.local()
+
+
+@contextmanager
+def accounted_for() -> Iterator[None]:
+    """Around the compile of a graph that has been looked up."""
+    before, _thread.is_accounted_for = getattr(_thread, "is_accounted_for", False), True
+    try:
+        yield
+    finally:
+        _thread.is_accounted_for = before
+
+
+def patch(patches: Patches, backend: Backend) -> Callable[..., Any]:
+    """Returns `backend`. A graph that reaches Inductor by another way is a miss at the gate, or is noted."""
+
+    def on_stock(name: str) -> None:
+        if backend.role is Role.VERIFY:
+            Miss("graph", name, LEFT_TO_INDUCTOR, "it is compiled with no look-up").count()
+        else:
+            with backend.log.watching():
+                backend.log.refusals.append(f"the graph of {name} is not stored: it has a backend of its own")
+
+    def nested(function: Callable[..., Any], is_stock: bool) -> Callable[..., Any]:
+        @functools.wraps(function, updated=())
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if is_stock and not getattr(_thread, "is_accounted_for", False):
+                on_stock(graph_name())
+            with accounted_for():
+                return function(*args, **kwargs)
+
+        return call
+
+    def join_inductor() -> None:
+        patches.wrap(private("_inductor.compile_fx"), "compile_fx", lambda own: nested(own, is_stock=True))
+
+    def join_dynamo() -> None:
+        if backend.role is not Role.FORECAST:
+            try:
+                needs.FRAMES.check()
+                frame.patch(patches, backend.role, backend.log)
+            except MissingHookPoint as error:
+                # Of another release, a node that is asked to use frames says so.
+                if torch.__version__.startswith(tuple(f"{each}." for each in needs.FRAMES.releases)):
+                    backend.log.traced(f"every frame: {error.message}")
+
+    stock.patch(patches)
+    patches.on_undo(when_imported("torch._dynamo", join_dynamo))
+    patches.on_undo(when_imported("torch._inductor.compile_fx", join_inductor))
+    return nested(backend, is_stock=False)

@@ -1,0 +1,30 @@
+"""Waits for a program to import a server, and then patches it."""
+
+import threading
+from importlib import import_module
+from typing import Any
+
+from torchext._imports import when_imported
+from torchext.lookup.log import GraphLog
+from torchext.lookup.role import Role
+from torchext.patching import Patches
+
+_patches = Patches()
+_first = threading.Lock()  # SGLang may borrow operators from vLLM
+
+
+def join(role: Role, log: GraphLog) -> None:
+    def start_virtually(module: str) -> None:
+        if _first.acquire(blocking=False):
+            _ours(module).SERVER.join(_patches, role)
+
+    when_imported("vllm.compilation.decorators", lambda: _ours("vllm.graphs").serve(_patches, role, log))
+    when_imported("vllm.utils.jit_monitor", lambda: _ours("vllm.monitor").patch(_patches, role is Role.NODE))
+    if role is not Role.NODE:
+        when_imported("vllm", lambda: start_virtually("vllm.virtual"))
+        when_imported("sglang", lambda: start_virtually("sglang"))
+        when_imported("aiter.jit.core", lambda: _ours("aiter").join(_patches))
+
+
+def _ours(module: str) -> Any:
+    return import_module(f"{__package__}.{module}")

@@ -1,0 +1,71 @@
+"""In a process of a user's command: every graph goes to one backend, and the build hears of each compile."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torchext._imports import when_imported
+from torchext.gpu import messages
+from torchext.gpu.worker import Worker
+from torchext.hooks import triton_hook
+from torchext.lookup.log import GraphLog
+from torchext.lookup.role import Role
+from torchext.needs import private
+from torchext.patching import Patches
+from torchext.processes import send
+
+_patches = Patches()
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    send(messages.Compiling(True))
+    try:
+        yield
+    finally:
+        send(messages.Compiling(False))
+
+
+def tell_of_frame(why: str) -> None:
+    send(messages.Traced(why))
+
+
+def watch(role: Role, any_size: bool) -> GraphLog:
+    @contextmanager
+    def watching() -> Iterator[None]:
+        with _compiling():
+            try:
+                yield
+            finally:
+                send(messages.Graphs(log.entries, log.refusals))
+                log.entries, log.refusals = [], []
+
+    log = GraphLog(lambda: Worker.current.timings, watching, any_size, traced=tell_of_frame)
+
+    def join_dynamo() -> None:
+        from torchext.hooks import other_backends
+        from torchext.hooks.backend import Backend
+
+        def telling(original: Any) -> Any:
+            @contextmanager
+            def install_callbacks(*args: Any, **kwargs: Any) -> Iterator[None]:
+                with watching(), original(*args, **kwargs):
+                    yield
+
+            return install_callbacks
+
+        Backend.replacement = other_backends.patch(_patches, Backend(role, log=log))
+        # Dynamo enters this for each frame, and AOTAutograd for a backward that it compiles late.
+        _patches.wrap(private("_dynamo.callback").callback_handler, "install_callbacks", telling)
+
+    def announcing(original: Any) -> Any:
+        def look_up(request: Any) -> Any:
+            send(messages.Kernel(request.identity.key))
+            return original(request)
+
+        return look_up
+
+    _patches.wrap(triton_hook.active(), "look_up", announcing)
+    _patches.wrap(triton_hook.active(), "compile", _compiling())
+    when_imported("torch._dynamo", join_dynamo)
+    return log

@@ -1,0 +1,107 @@
+"""The one launcher: it runs a command in a sandbox, on a virtual GPU of each profile."""
+
+import os
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+from torchext.errors import UnsupportedError, UsageError
+from torchext.gpu import messages
+from torchext.gpu.worker import Worker
+from torchext.processes import Scratch, usable_cores
+from torchext.processes.logs import Log, open_log
+from torchext.progress import Progress
+from torchext.rehearsal import endings
+from torchext.rehearsal.cluster import Cluster
+from torchext.rehearsal.command import Call, Command
+from torchext.rehearsal.run import Setting
+from torchext.sandbox.access import Access, Refusal
+from torchext.sandbox.sandbox import Sandbox
+from torchext.targets import Profile
+
+
+def run_command(
+    command: Command,
+    profiles: Sequence[Profile],
+    serve: Callable[[], object],
+    *,
+    access: Access,
+    on_message: Callable[[Profile, Any], object],
+    variables: Callable[[Profile], Mapping[str, str]],
+    progress: Progress,
+    ours: Sequence[Path] = (),
+    parallel: int | None = None,
+    is_gate: bool = False,
+) -> tuple[list[Cluster], Path | None]:
+    """Each process calls `serve` once it has Triton, and may write to `ours`. Also returns the log's path.
+
+    In the value of one of `variables`, a NUL stands for a directory of the run's own.
+    """
+    _refuse_nesting()
+    clusters, is_call = (
+        [Cluster(profile, command, is_gate) for profile in profiles],
+        isinstance(command, Call),
+    )
+
+    def hear(cluster: Cluster, message: object) -> None:
+        if isinstance(message, Refusal):  # so that a command that keeps trying does not seem to hang
+            tries = sum(run.refused[message] for run in cluster.runs.values())
+            progress.update(f"refused {message.what}", tries)
+        on_message(cluster.profile, message)
+
+    with ExitStack() as stack:
+        sandbox = Sandbox(stack.enter_context(closing(Scratch())), access, ours, tells_of_compilers=is_gate)
+        file = open_log(Path(access.log) if access.log else None) if access.log or not is_call else None
+        log = Path(stack.enter_context(file).name) if file else None
+        setting = Setting(sandbox, pickle.dumps(serve), variables, Log(file) if file else None)
+        for cluster in clusters:
+            stack.callback(cluster.close)
+        while _start_runs(clusters, setting, parallel or usable_cores()):
+            wait(
+                [source for each in clusters for run in each.having("running") for source in run.sources],
+                0.05,
+            )
+            for cluster in clusters:
+                _attend(cluster, log, hear)
+    for cluster in clusters:
+        if not (is_call or any(run.compiled or run.events for run in cluster.runs.values())):
+            raise endings.compiled_nothing(cluster.runs[0], cluster.notes, log)
+    return clusters, log
+
+
+def _refuse_nesting() -> None:
+    if messages.ASSIGNMENT in os.environ and type(getattr(Worker, "current", None)) is Worker:
+        raise UsageError(
+            f"the file of {Worker.current.label} starts a build when a worker imports it",
+            hint='put that call under `if __name__ == "__main__":`',
+        )
+    if messages.ASSIGNMENT in os.environ:
+        raise UnsupportedError("the command starts a build of its own")
+
+
+def _start_runs(clusters: Sequence[Cluster], setting: Setting, slots: int) -> bool:
+    """False once there is nothing left to run."""
+    for cluster in clusters:
+        cluster.advance()
+        for run in cluster.having("queued"):
+            if run.is_urgent or sum(len(each.having("running")) for each in clusters) < slots:
+                run.start(setting, cluster.steps)
+    return any(cluster.having("running") for cluster in clusters)
+
+
+def _attend(cluster: Cluster, log: Path | None, hear: Callable[[Cluster, object], object]) -> None:
+    cluster.stop_if_idle()
+    for run in cluster.having("running"):
+        if run.served or (run.ending and not run.working):
+            run.stop()
+        for process, message in run.messages():
+            cluster.hear(run, process, message)
+            hear(cluster, message)
+        if run.status is not None:
+            run.close()
+            if fault := endings.fault_of(run, cluster.notes, log):
+                raise fault
+    cluster.deliver()
