@@ -32,7 +32,7 @@ _HOMES = {
     "UsageError": "errors",
     "compile_kernel": "building.kernels",
     "compile_llvm_ir": "building.kernels",
-    "enable": "inductor.enabling",
+    "enable": "hooks.enabling",
     "prebuild": "building.prebuild",
     "stats": "job.stats",
     "wait": "job.queue",

@@ -41,8 +41,7 @@ def _enable() -> None:
     from torchext.hooks import triton_hook
     from torchext.job.journal import warn_once
     from torchext.libraries import joining
-    from torchext.lookup.log import GraphLog
-    from torchext.lookup.role import Role
+    from torchext.lookup.role import GraphLog, Role
 
     try:
         if triton_hook.active() is None and settings.flag(settings.ENABLE):

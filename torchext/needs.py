@@ -151,6 +151,8 @@ GRAPHS = Feature(
     torch._functorch._aot_autograd.autograd_cache: AOTAutogradCache.save(key, entry)
     torch._functorch._aot_autograd.autograd_cache: AOTAutogradCache._filter_backed_symints
     torch._functorch._aot_autograd.autograd_cache: AOTAutogradCache.evaluate_guards
+    torch._functorch._aot_autograd.autograd_cache: BypassAOTAutogradCache
+    torch._dynamo.backends.common: aot_module_simplified
     torch._functorch._aot_autograd.schemas: ViewAndMutationMeta(bw_donated_idxs)
     torch._functorch.config: enable_autograd_cache bundled_autograd_cache force_non_lazy_backward_lowering
     torch._functorch.config: autograd_cache_allow_custom_autograd_functions
@@ -167,7 +169,7 @@ GRAPHS = Feature(
     torch._inductor.fx_passes.post_grad: pass_patterns
     torch._inductor.codegen.wrapper: user_defined_triton_kernel_transitive_closure_source_code
     torch._inductor.config: cpp.dynamic_threads cpp.threads freezing max_autotune max_autotune_gemm
-    torch._inductor.config: patch unsafe_marked_cacheable_functions
+    torch._inductor.config: patch force_disable_caches unsafe_marked_cacheable_functions
     torch._functorch._aot_autograd.autograd_cache: sanitize_gm_for_cache
     torch._higher_order_ops.triton_kernel_wrap: kernel_side_table
     torch._library: custom_ops.OPDEFS.get custom_ops.CustomOpDef simple_registry.singleton.find

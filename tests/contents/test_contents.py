@@ -10,7 +10,7 @@ from support import tools
 from support.stores import BUILDS, FIXTURES, cli, flip, kernel, key
 from torchext.bundle import Bundle
 from torchext.cli.main import main
-from torchext.keys.key import GraphKey, Input
+from torchext.keys.key import Input, Key
 from torchext.store import write_pack
 from torchext.store.provenance import COMMAND, Contribution
 from torchext.targets import PROFILES
@@ -24,7 +24,7 @@ def graph(rows=8, profile=MI300X, stage="graph", name="forward (a.py:3)", grad=T
         Input("L['self']._parameters['weight']", "float32", "[64]", "requires_grad=True"),
     ]
     options = {"grad_enabled": str(grad)}
-    made = GraphKey("f" * 16, "m", str(rows), profile.identity, {}, options, profile.name, inputs, stage)
+    made = Key("f" * 16, "m", str(rows), profile.identity, {}, options, profile.name, inputs, stage)
     head = {"format": 1, "key": made.to_json(), "guards": None, "needs": {}, "name": name, **head}
     form = "frames" if stage == "frame" else "graphs"
     return f"{form}/{profile.target}", made.digest, json.dumps(head).encode() + b"\n" + body

@@ -5,12 +5,12 @@ import torch
 
 from support.frames import LITE, imported, needs_frames, serving
 from torchext import needs
-from torchext.frames import facts, key
-from torchext.hooks import other_backends
+from torchext.frames import facts
+from torchext.hooks import dynamo, other_backends
 from torchext.hooks.backend import Backend
-from torchext.job.misses import NOT_AS_FRESH
-from torchext.lookup.log import GraphLog
-from torchext.lookup.role import Role
+from torchext.job.misses import Reason
+from torchext.keys import key
+from torchext.lookup.role import GraphLog, Role
 from torchext.patching import Patches
 from torchext.store import Store
 
@@ -42,12 +42,12 @@ def test_a_check_that_is_broken_on_purpose_shows(tmp_path, monkeypatch, name, wh
     monkeypatch.setattr(facts, "_moved", lambda _: "")
     run(tmp_path, Role.BUILD, name)
     with monkeypatch.context() as patch:  # so that only the frame is at fault
-        patch.setattr(other_backends.frames, "patch", lambda *_: None)
+        patch.setattr(dynamo, "patch", lambda *_: None)
         run(tmp_path, Role.BUILD, name, moved=True)
     same, moved = (run(tmp_path, Role.VERIFY, name, moved) for moved in (False, True))
     assert (same.hits, same.misses, moved.hits) == (1, [], 1)
     assert [(each.kind, each.reason, why in each.detail) for each in moved.misses] == [
-        ("graph", NOT_AS_FRESH, True)
+        ("graph", Reason.NOT_AS_FRESH, True)
     ]
 
 
@@ -61,7 +61,7 @@ def test_a_frame_for_fixed_sizes_may_serve_where_a_trace_would_make_them_dynamic
 
 def test_an_earlier_frame_misses_and_its_graph_hits(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(key, "_EDITION", 2)
+        patch.setitem(key.EDITIONS, key.FRAME, 2)
         run(tmp_path, Role.BUILD)
     [miss] = run(tmp_path, Role.NODE, strict=True).misses
     assert (miss.kind, "build it again" in miss.detail) == ("frame", True)

@@ -170,7 +170,7 @@ def test_a_build_takes_no_graph_that_was_stored_with_its_strings(tmp_path):
         assert (misses(Role.BUILD), misses(Role.BUILD)) == (1, 0)
         [name] = store.keys("graphs/gfx942")
         entry = Entry.from_bytes(store.get("graphs/gfx942", name))
-        with mock.patch("torchext.keys.key.GraphKey.digest", entry.key.digest):
+        with mock.patch("torchext.keys.key.Key.digest", entry.key.digest):
             earlier = replace(entry, key=replace(entry.key, clear_digest=""), depends=None)
             store.cache.put("graphs/gfx942", name, earlier.to_bytes())
             assert (misses(Role.VERIFY), misses(Role.BUILD)) == (0, 1)

@@ -227,7 +227,7 @@ def test_an_earlier_entry_hits_unless_it_could_be_wrong(graphs):
     as_released(graphs)
     assert [hits(graphs, *program) for program in programs] == [True, False, False]
     with mock.patch.object(F, "scaled_dot_product_attention", scaled(5)):
-        assert calls(graphs, attend, (X,)) == [TOO_OLD]
+        assert calls(graphs, attend, (X,)) == [TOO_OLD.detail]
 
 
 @pytest.mark.parametrize("is_lowered", [False, True])

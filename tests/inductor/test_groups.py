@@ -1,6 +1,6 @@
 """Ranks share a graph where its code differs only in the names of its process groups."""
 
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from support.inductor_cpu import Graphs, serve, shared_inductor_cache  # noqa: F401
 from torchext.graphs import groups
 from torchext.graphs.entry import Entry
-from torchext.lookup import stored_graph
+from torchext.graphs.key import Place
 from torchext.store import Store
 
 
@@ -46,7 +46,7 @@ def test_a_stored_graph_calls_this_ranks_own_group(graphs):
         result, missed = serve(graphs, summed(group), torch.ones(4, 4))
         assert (missed, result.tolist()) == ({}, [[4.0] * 4] * 4)
         stored, _ = Entry.from_bytes(graphs.store.get(*graphs.log.entries[0])).load(
-            stored_graph.Place([], None, [group.group_name])
+            Place([], None, [group.group_name])
         )
         assert f"'sum', '{group.group_name}')" in stored.compiled_fw.result.source_code
 
@@ -74,22 +74,6 @@ def test_code_that_a_pass_wrote_for_a_rank_serves_that_position_alone(graphs):
     assert misses(graphs, 7, options=options) == {
         "other rank": "its code is written for rank in process group 0 0, not 1"
     }
-
-
-def test_an_entry_with_its_rank_and_names_in_its_key_still_hits(graphs, monkeypatch):
-    def as_before(stored, details, pickler, names):
-        stored._place = stored._place._replace(groups=())
-        make_key(stored, details, pickler, names)
-        stored._key = stored._earlier()
-        return stored._key.digest
-
-    make_key = stored_graph.StoredGraph.make_key
-    with monkeypatch.context() as earlier:
-        earlier.setattr(stored_graph.StoredGraph, "watching_ranks", lambda _: nullcontext())
-        earlier.setattr(stored_graph.StoredGraph, "make_key", as_before)
-        misses(graphs, 1)
-    assert misses(graphs, 1) == {}
-    assert misses(graphs, 0) == {"other option": "rank is '0 of 8' here, and was '1 of 8'"}
 
 
 def test_a_name_is_taken_out_only_where_a_collective_gets_it():

@@ -144,7 +144,7 @@ def test_a_pack_of_the_first_release_starts_the_nodes_that_it_did_and_the_newer_
     for gpu in (OLD_MI300X, MI300X):
         outcomes = RocmNode(tmp_path, [gpu]).start(*programs, pack=pack)
         if version("torch").startswith("2.12"):  # its key is the same for float16 and bfloat16
-            assert TOO_OLD in outcomes.pop(programs[1])["raised"]
+            assert TOO_OLD.detail in outcomes.pop(programs[1])["raised"]
         assert_served(outcomes)
 
 

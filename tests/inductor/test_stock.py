@@ -8,9 +8,10 @@ import torch
 
 from support.inductor_cpu import MI300X, Graphs, serve, shared_inductor_cache  # noqa: F401
 from torchext import StrictMiss, enable, stats
-from torchext.hooks import backend, stock
-from torchext.lookup import graph
-from torchext.lookup.log import GraphLog
+from torchext.graphs import inspection
+from torchext.hooks import backend, default_backend
+from torchext.inductor import fleet
+from torchext.lookup.role import GraphLog
 from torchext.store import Store, write_pack
 from torchext.store.provenance import COMMAND, MODEL, Contribution
 from torchext.targets.installed import local_software
@@ -23,9 +24,9 @@ def square(x):
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     """Under strict, from a pack of these graphs that says that it was built from a source of this kind."""
-    for module in (backend, stock):
+    for module in (backend, default_backend):
         monkeypatch.setattr(module, "is_rocm_node", lambda: True)
-    monkeypatch.setattr(graph, "profiles_of_devices", lambda _: [MI300X])
+    monkeypatch.setattr(fleet, "profiles_of_devices", lambda _: [MI300X])
 
     def start(graphs, kind, x, **arguments):
         entries = [(*name, graphs.store.get(*name)) for name in dict.fromkeys(graphs.log.entries)]
@@ -53,34 +54,45 @@ def graphs(tmp_path):
     return graphs
 
 
-def test_its_graphs_hit_and_a_miss_is_an_error_only_from_a_commands_pack(graphs, start):
-    assert [start(graphs, kind, torch.randn(4, 8)) for kind in (MODEL, COMMAND)] == [1, 1]
-    assert start(graphs, MODEL, torch.randn(5, 8)) == 0
+@pytest.mark.parametrize("kind", [MODEL, COMMAND])
+def test_its_graphs_hit_and_a_miss_is_an_error_whatever_the_pack_was_built_from(graphs, start, kind):
+    assert start(graphs, kind, torch.randn(4, 8)) == 1
     with pytest.raises(StrictMiss, match=r"(?s)other shape.*build again from this job's command"):
-        start(graphs, COMMAND, torch.randn(5, 8))
+        start(graphs, kind, torch.randn(5, 8))
     with pytest.raises(StrictMiss, match=r"grad mode is off here, and was on"), torch.no_grad():
-        start(graphs, COMMAND, torch.randn(4, 8))
+        start(graphs, kind, torch.randn(4, 8))
     assert torch._TorchCompileInductorWrapper.__call__.__module__ == "torch"
 
 
-def test_a_graph_that_cannot_be_stored_is_never_an_error(graphs, start):
+def test_a_graph_that_cannot_be_stored_is_an_error_whose_cure_works(graphs, start):
     with torch.compiler.config.patch(force_disable_caches=True):
-        assert start(graphs, COMMAND, torch.randn(4, 8)) == 0
+        with pytest.raises(StrictMiss, match=r"(?s)force_disable_caches.*backend=torch._inductor.compile,"):
+            start(graphs, COMMAND, torch.randn(4, 8))
+        assert start(graphs, COMMAND, torch.randn(4, 8), backend=torch._inductor.compile) == 0
     # One whose kernels are chosen by timing has a key, so the pack says that it has no entry.
     timings = iter(range(100))
     timed = Graphs(graphs.store, log=GraphLog(lambda: next(timings)))
     serve(timed, square, torch.ones(6, 8))
-    assert start(timed, COMMAND, torch.randn(6, 8)) == 0
-    assert any("chosen by timing" in miss.detail for miss in stats().details)
+    with pytest.raises(StrictMiss, match="chosen by timing"):
+        start(timed, COMMAND, torch.randn(6, 8))
 
 
-def test_a_miss_from_a_recording_leaves_the_backward_until_it_is_called(graphs, start, monkeypatch):
-    from torch._inductor import compile_fx
+def test_an_address_that_spells_c10d_makes_no_collective():
+    class Function:
+        __name__ = "cat"
 
-    monkeypatch.setattr(
-        compile_fx, "compile_fx_backward", lambda *_, **__: sys.exit("its kernels were not recorded")
-    )
-    assert start(graphs, MODEL, torch.randn(4, 8, requires_grad=True)) == 0
+        def __call__(self):
+            pass
+
+        def __repr__(self):
+            return "<built-in method cat of type object at 0x7fc10d5fb01a>"
+
+    def has_collectives(target):
+        (graph := torch.fx.Graph()).output(graph.call_function(target))
+        return inspection.has_collectives(torch.fx.GraphModule({}, graph))
+
+    assert not has_collectives(Function())
+    assert has_collectives(torch.ops._c10d_functional.wait_tensor)
 
 
 def test_a_key_does_not_depend_on_who_imported_torch_first(graphs, start, monkeypatch):

@@ -11,7 +11,7 @@ import pytest
 from support import tools
 from torchext import StrictMiss, enable, stats
 from torchext.job.compilers import count_compilers
-from torchext.job.misses import COMPILED_ON_THE_NODE
+from torchext.job.misses import Reason
 from torchext.patching import Patches
 from torchext.processes import run_tool
 
@@ -40,7 +40,7 @@ def project(tmp_path, monkeypatch):
 
 
 def counted():
-    return stats().graph_misses.get(COMPILED_ON_THE_NODE, 0)
+    return stats().graph_misses.get(Reason.COMPILED_ON_THE_NODE, 0)
 
 
 @pytest.mark.parametrize("how", STARTS)

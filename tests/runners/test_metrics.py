@@ -17,7 +17,7 @@ journal.join()
 stats.count_hit("kernel", "a")
 if os.fork() == 0:
     stats.count_hit("kernel", "a")
-    misses.Miss("graph", "f", misses.OTHER_SHAPE, "why").count()
+    misses.Miss("graph", "f", misses.Reason.OTHER_SHAPE, "why").count()
     journal.write("seconds", "graph", "1.5")
     os._exit(0)
 os.wait()

@@ -18,7 +18,7 @@ from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 from support import generated
 from support.frames import LITE, imported, is_close, serving
 from torchext import stats
-from torchext.lookup import frame
+from torchext.hooks import dynamo
 from torchext.lookup.role import Role
 from torchext.store import Store
 
@@ -114,7 +114,7 @@ def node(folder, seed, text, changed):
     shutil.copytree(folder, copy := folder.with_suffix(".copy"))
     for form, store in (("frames", folder), ("graphs", copy)):
         before = stats().graph_hits
-        with mock.patch.object(frame, "patch") if form == "graphs" else contextlib.nullcontext():
+        with mock.patch.object(dynamo, "patch") if form == "graphs" else contextlib.nullcontext():
             found, seen = served(store, Role.NODE, *program)
         if not (is_same(found, eager) or is_same(found, compiled())):
             report["wrong"].append(form)

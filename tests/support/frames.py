@@ -18,10 +18,11 @@ from torch.utils._pytree import tree_leaves
 from support.inductor_cpu import MI300X
 from torchext import StrictMiss, needs, stats
 from torchext.hooks import backend as backends
-from torchext.hooks import triton_hook
-from torchext.lookup import frame, graph
+from torchext.hooks import dynamo, triton_hook
+from torchext.inductor import fleet
+from torchext.job.misses import Miss
 from torchext.lookup.kernel import KernelServer
-from torchext.lookup.log import GraphLog
+from torchext.lookup.role import GraphLog
 from torchext.patching import Patches
 
 needs_frames = pytest.mark.skipif(
@@ -46,16 +47,15 @@ def serving(store, role, strict=False, traces=True):
     seen = SimpleNamespace(backend=backends.Backend(role, log=log), traced=traced)
     torch.compiler.reset()
     with Patches() as patches:
-        for module in (backends, frame):
-            patches.set(module, "is_rocm_node", lambda: True)
-        for module in (graph, frame):
-            patches.set(module, "profiles_of_devices", lambda _: [MI300X])
-        patches.set(frame, "current_device", lambda: 0)
+        patches.set(fleet, "is_rocm_node", lambda: True)
+        patches.set(backends, "is_rocm_node", lambda: True)
+        patches.set(fleet, "profiles_of_devices", lambda _: [MI300X])
+        patches.set(fleet, "current_device", lambda: 0)
         triton_hook.serve(patches, KernelServer(store, strict))
         if not traces:
             patches.wrap(torch._dynamo.convert_frame, "_compile", lambda own: functools.wraps(own)(refuse))
-        frame.patch(patches, role, log)
-        patches.wrap(frame.Miss, "count", lambda count: lambda miss: (missed.append(miss), count(miss)))
+        dynamo.patch(patches, role, log)
+        patches.wrap(Miss, "count", lambda count: lambda miss: (missed.append(miss), count(miss)))
         seen.misses = missed = []
         yield seen
     seen.hits = stats().frame_hits - before.frame_hits

@@ -9,10 +9,9 @@ from torch._subclasses import FakeTensorMode
 from torchext import stats
 from torchext.hooks import backend as backends
 from torchext.hooks import triton_hook
-from torchext.lookup import graph
+from torchext.inductor import fleet
 from torchext.lookup.kernel import KernelServer
-from torchext.lookup.log import GraphLog
-from torchext.lookup.role import Role
+from torchext.lookup.role import GraphLog, Role
 from torchext.patching import Patches
 from torchext.store import Store
 from torchext.targets import PROFILES, Profile
@@ -34,7 +33,7 @@ class Graphs:
 def compile_graph(gm, inputs, graphs, **compile_arguments):
     with Patches() as patches:
         patches.set(backends, "is_rocm_node", lambda: True)
-        patches.set(graph, "profiles_of_devices", lambda _: [graphs.profile])
+        patches.set(fleet, "profiles_of_devices", lambda _: [graphs.profile])
         triton_hook.serve(patches, KernelServer(graphs.store, graphs.strict))
         return backends.Backend(graphs.role, log=graphs.log)(gm, inputs, **compile_arguments)
 

@@ -18,11 +18,9 @@ from torchext.lookup.role import Role
 from torchext.processes import usable_cores
 from torchext.sandbox.access import Access
 from torchext.store import Cache, Store
-from torchext.store.entry import KERNELS
+from torchext.store.entry import FORECASTS, KERNELS
 from torchext.targets import Profile
 from torchext.targets.installed import local_software
-
-_FORECASTS = "forecasts"  # for a graph that was built: the targets of each of its kernels
 
 
 class _Graph(NamedTuple):
@@ -58,8 +56,8 @@ def _build(profiles: Sequence[Profile], cache: Cache, codegen: str | None, graph
         trace(session, profiles, calling(partial(_compile, graphs), label), Access(), Role.FORECAST)
         report = session.finish(None, profiles)
     kernels = {kernel.key: [*kernel.slices, *kernel.rejections] for kernel in report.kernels}
-    for graph in graphs:
-        cache.put(_FORECASTS, graph.key, json.dumps(kernels).encode())
+    for graph in graphs:  # its entry has the targets of each of its kernels
+        cache.put(FORECASTS, graph.key, json.dumps(kernels).encode())
 
 
 def _compile(graphs: list[_Graph], backend: Callable[..., Any]) -> None:
@@ -74,6 +72,6 @@ def _is_built(key: str, cache: Cache) -> bool:
     with suppress(TorchextError, ValueError):
         return all(
             set(targets) <= set(Bundle.from_bytes(cache.get(KERNELS, kernel) or b"").answered)
-            for kernel, targets in json.loads(cache.get(_FORECASTS, key) or b"").items()
+            for kernel, targets in json.loads(cache.get(FORECASTS, key) or b"").items()
         )
     return False

@@ -17,6 +17,7 @@ from torchext.inductor.fleet import fleet
 from torchext.rehearsal.command import Command
 from torchext.sandbox.access import Access, Hosts
 from torchext.store import Cache, Pack, Store, check_output
+from torchext.store.entry import TUNING, form_of
 from torchext.targets import Archs, Profile
 from torchext.targets.installed import local_software
 from torchext.workloads import ModelSource, SourceOptions, parse_source
@@ -101,7 +102,7 @@ def _open_store(source: Source, output: Output) -> Store:
         return Store(store.cache, [source, *store.tiers[:-1]])
     path = os.path.expanduser(output or "")
     earlier = Pack(path) if os.path.isfile(path) and os.path.getsize(path) else None
-    if earlier and any(kind.startswith("tuning/") for kind in earlier.kinds()):
+    if earlier and any(form_of(kind) == TUNING for kind in earlier.kinds()):
         return Store(store.cache, [earlier, *store.tiers[:-1]])
     return store
 

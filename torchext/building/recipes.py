@@ -6,7 +6,13 @@ from torchext.building.session import BuildSession
 from torchext.compiler.recipe import Recipe
 from torchext.errors import BuildError, UnsupportedError
 from torchext.store import Cache, Pack
-from torchext.store.entry import KERNELS, RECIPES
+from torchext.store.entry import (
+    FORECASTS,
+    GRAPHS,
+    KERNELS,
+    RECIPES,
+    form_of,
+)
 from torchext.store.provenance import profile_of_graph
 from torchext.targets import Profile, targets_of
 from torchext.targets.installed import local_software, triton_identity
@@ -37,7 +43,7 @@ def submit_recipes(session: BuildSession, source: Pack | Cache, profiles: Sequen
     graphs = {
         key: profile_of_graph(source.get(kind, key) or b"")
         for kind in kinds
-        if kind.startswith("graphs/")
+        if form_of(kind) == GRAPHS
         for key in source.keys(kind)
     }
     built_for = (
@@ -53,7 +59,7 @@ def submit_recipes(session: BuildSession, source: Pack | Cache, profiles: Sequen
                 "Inductor, which may choose other configs there; build from the model to cover both"
             )
     if isinstance(source, Cache):
-        for kind in set(kinds) - {"forecasts"}:  # the backend's own bookkeeping
+        for kind in set(kinds) - {FORECASTS}:  # the backend's own bookkeeping
             for key in source.keys(kind):
                 if key not in foreign and source.get(kind, key) is not None:
                     session.include(kind, key)

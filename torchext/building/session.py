@@ -17,7 +17,7 @@ from torchext.building.report import BuildReport, KernelReport, RunReport, Slice
 from torchext.bundle import Bundle
 from torchext.compiler import ensuring
 from torchext.compiler.codegen import Codegen, choose_codegen
-from torchext.compiler.driver_helper import HELPERS, ensure_helper
+from torchext.compiler.driver_helper import ensure_helper
 from torchext.compiler.foreign_ir import ForeignIr
 from torchext.compiler.from_ir import build_from_ir
 from torchext.compiler.pool import LocalPool
@@ -26,7 +26,14 @@ from torchext.errors import BuildError, BundleError, TorchextError, UsageError
 from torchext.processes import usable_cores
 from torchext.progress import Progress
 from torchext.store import Pack, Store, write_pack
-from torchext.store.entry import KERNELS, RECIPES
+from torchext.store.entry import (
+    FRAMES,
+    GRAPHS,
+    HELPERS,
+    KERNELS,
+    RECIPES,
+    form_of,
+)
 from torchext.store.provenance import Contribution, listing, unfinished
 from torchext.store.writing import merge_packs
 from torchext.targets import Profile, targets_of
@@ -191,14 +198,14 @@ class BuildSession:
             targets=targets_of(profiles),
             codegen=self.codegen.producer,
             kernels=tuple(sorted(kernels, key=lambda kernel: (kernel.name, kernel.key))),
-            graphs=sum(kind.startswith("graphs/") for kind, _ in self._included),
+            graphs=sum(form_of(kind) == GRAPHS for kind, _ in self._included),
             notes=tuple(sorted(self._notes)),
             output=None if output is None else Path(output),
             cache=self.store.cache.path,
             seconds=time.monotonic() - self._started,
             runs=tuple(self.runs),
             log=self.log,
-            frames=sum(kind.startswith("frames/") for kind, _ in self._included),
+            frames=sum(form_of(kind) == FRAMES for kind, _ in self._included),
             traced=tuple(sorted(self.traced)),
             untimed=tuple(sorted(self.untimed)),
         )

@@ -16,6 +16,7 @@ from torchext.rehearsal.command import Command
 from torchext.rehearsal.launcher import run_command
 from torchext.runners.inference import variables_for
 from torchext.sandbox.access import Access
+from torchext.store.entry import GRAPHS, form_of
 from torchext.targets import Profile
 
 
@@ -80,7 +81,7 @@ class _Collector:
             for kind, key in entries:
                 session.include(kind, key)
             recipes = [recipe.key for kernel in kernels.values() for recipe in kernel.recipes]
-            graphs = [key for kind, key in entries if kind.startswith("graphs/")]
+            graphs = [key for kind, key in entries if form_of(kind) == GRAPHS]
             session.credit(profile, recipes, graphs, unstored=len(refusals), peak_memory=run.peak_memory)
             session.runs.append(run)
             for note in (*(f"{note} (a run on one node records the rest)" for note in notes), *refusals):

@@ -9,7 +9,7 @@ from typing import Any
 from torchext import settings
 from torchext.building import commands
 from torchext.building.report import RunReport
-from torchext.job.misses import NOT_AS_FRESH, NOT_COMPARED
+from torchext.job.misses import NOT_COMPARED, Reason
 from torchext.job.stats import Stats
 from torchext.progress import Progress
 from torchext.rehearsal.cluster import Cluster
@@ -86,7 +86,11 @@ def start_from(
         return start(profiles)
     # The nodes may keep that seed, so what misses under another is tried again.
     starts = start(profiles, PYTHONHASHSEED=str((int(seed) + 1) % (1 << 32)))
-    again = [each.profile for each in starts if {miss.reason for miss in each.stats.details} - {NOT_AS_FRESH}]
+    again = [
+        each.profile
+        for each in starts
+        if {miss.reason for miss in each.stats.details} - {Reason.NOT_AS_FRESH}
+    ]
     pinned = {each.profile: each for each in (start(again) if again else ())}
     return [pinned.get(each.profile, each) for each in starts]
 

@@ -25,8 +25,6 @@ if TYPE_CHECKING:
     from torchext.building.verify import Start
     from torchext.store import Pack
 
-_FRAMES_SHOWN = 8  # for each profile; --json has them all
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s PACK [OPTION ...] [SOURCE | --like PACK | -- COMMAND ...]"
@@ -90,7 +88,7 @@ def run(args: argparse.Namespace) -> Result:
     for each, starts in runs:
         lines += [one_line(contribution_of(each).label)] if runs[1:] else []
         lines += _counts(starts)
-        lines += [*(line for start in starts for line in _remarks(start, isinstance(each, Command)))]
+        lines += [*(line for start in starts for line in _remarks(start))]
         lines += [*describe_refusals([start.run for start in starts]), ""]
     outcomes = "; ".join(f"{each.label} {_outcome(starts)}" for each, starts in runs)
     lines += [
@@ -126,15 +124,14 @@ def _counts(starts: list["Start"]) -> list[str]:
     return table(("GPU", "target", "graphs hit", "missed", "kernels hit", "missed"), rows, left=2)
 
 
-def _remarks(start: "Start", by_command: bool) -> Iterator[str]:
+def _remarks(start: "Start") -> Iterator[str]:
     name = start.profile.name
     yield f"{name}: {describe_run(start.run)}"
     if not start.run.fits:
         yield f"{name}: warning: {start.run.shortage}"
-    yield from (f"{name}: {line}" for line in advice(start.stats.details, name, by_command))
     if frames := start.stats.frame_hits + sum(start.stats.frame_misses.values()):
         yield f"{name}: with --skip-tracing, {start.stats.frame_hits} of {frames} frames need no trace"
-    yield from (f"{name}: traced {miss}" for miss in start.stats.frame_details[:_FRAMES_SHOWN])
+    yield from (f"{name}: {line}" for line in advice(start.stats.details, start.stats.frame_details, name))
     yield from (f"{start.profile.name}: not checked: {note}" for note in start.notes)
 
 

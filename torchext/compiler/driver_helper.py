@@ -19,9 +19,9 @@ from pathlib import Path
 from torchext.errors import BuildError
 from torchext.processes import run_tool
 from torchext.store import Store
+from torchext.store.entry import HELPERS
 from torchext.targets.installed import python_abi, triton_identity, triton_root
 
-HELPERS = "helpers"
 MODULE = "hip_utils"
 _LAUNCHER = "__triton_launcher"
 _PATH = re.compile(r'(?<=hipLibSearchPaths\[\] = \{").*(?="\};)')

@@ -7,7 +7,6 @@ of value that are listed here are described, from the objects in memory. Any oth
 import builtins
 import enum
 import inspect
-import struct
 import sys
 import types
 from collections import Counter
@@ -21,24 +20,13 @@ from triton.runtime.jit import JITCallable
 
 from torchext.compiler.library_names import UNBOUNDED, digest, is_library_class, library_name
 from torchext.compiler.references import References, references_in_code, references_in_source
+from torchext.keys.values import Opaque, code_text, is_dtype, scalar_text
 
 _ABSENT = object()
 _SCALARS = {type(None), bool, int, float, str, bytes, range, types.EllipsisType}
 _MAX_VALUES = 20_000
 _LANGUAGES = ("triton.language", "triton.experimental.gluon.language")
 _GENERATORS = ("collections", "enum", "namedtuple", "typing")
-_CODE = (
-    *("code", "exceptiontable", "names", "varnames", "freevars", "cellvars", "flags"),
-    *("argcount", "posonlyargcount", "kwonlyargcount"),
-)
-
-
-class Opaque(Exception):
-    """The kernel reads something whose effect cannot be told without running its front end."""
-
-    def __init__(self, what: str, *, may_ask_the_gpu: bool = False) -> None:
-        super().__init__(what)
-        self.may_ask_the_gpu = may_ask_the_gpu
 
 
 class Fingerprint:
@@ -69,7 +57,7 @@ class Fingerprint:
         if kind in (str, bytes):
             self.strings.add(value)
         if kind in _SCALARS:
-            return _scalar(value)
+            return scalar_text(value)
         if name := library_name(value):
             return name
         self._budget -= 1
@@ -97,7 +85,7 @@ class Fingerprint:
             return f"list({', '.join(map(self._describe, value))})"
         if kind is dict:
             return f"{{{', '.join(f'{self._describe(k)}: {self._describe(v)}' for k, v in value.items())}}}"
-        if (kind.__module__, kind.__name__) == ("torch", "dtype"):
+        if is_dtype(value):
             return str(value)
         if kind.__module__.startswith("triton._C") and hasattr(kind, "__members__"):  # tl.PropagateNan
             return f"{kind.__name__}.{value.name}={self._describe(value.value)}"
@@ -161,7 +149,7 @@ class Fingerprint:
         self._left_out.update(vars(function))
         defaults = self._describe((is_builtin, function.__defaults__, function.__kwdefaults__))
         reads = self._reads(function, references, as_python=True)
-        return f"{function.__name__}:{digest(_constant(function.__code__), defaults, *reads)}"
+        return f"{function.__name__}:{digest(code_text(function.__code__), defaults, *reads)}"
 
     def _reads(self, function: Any, references: References, *, as_python: bool) -> Iterator[str]:
         self._read |= references.attributes
@@ -231,17 +219,3 @@ def _is_generated(member: Any, is_field: bool) -> bool:
         return is_field
     is_native = inspect.isbuiltin(function) or hasattr(function, "__objclass__")
     return is_native or not (callable(function) or hasattr(function, "__get__"))
-
-
-def _scalar(value: Any) -> str:
-    return repr(value) if value == value else f"nan({struct.pack('>d', value).hex()})"
-
-
-def _constant(value: Any) -> str:
-    """A code object or one of its constants, without its file and lines."""
-    if isinstance(value, types.CodeType):
-        return repr([getattr(value, f"co_{name}", None) for name in _CODE]) + _constant(value.co_consts)
-    if isinstance(value, tuple | frozenset):
-        items = map(_constant, value)
-        return f"{type(value).__name__}({', '.join(items if isinstance(value, tuple) else sorted(items))})"
-    return _scalar(value) if type(value) is float else repr(value)

@@ -11,11 +11,12 @@ import triton.language as tl
 from triton import knobs
 from triton.compiler import ASTSource
 
-from torchext.compiler.fingerprint import Fingerprint, Opaque
+from torchext.compiler.fingerprint import Fingerprint
 from torchext.compiler.options import backend_of, parse_options, user_libraries
 from torchext.compiler.recipe import Identity
 from torchext.compiler.variables import read_variables
 from torchext.errors import BuildError
+from torchext.keys.values import Opaque
 from torchext.keys.withholding import SHORT, Words
 from torchext.targets.installed import triton_identity
 

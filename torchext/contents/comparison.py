@@ -13,12 +13,18 @@ from typing import Any
 from torchext.bundle import Bundle
 from torchext.contents.entries import MALFORMED, UNNAMED, Stored, usage
 from torchext.keys.differences import differences
+from torchext.keys.key import FRAME
 from torchext.store import Pack
-from torchext.store.entry import KERNELS, RECIPES
+from torchext.store.entry import (
+    FRAMES,
+    GRAPHS,
+    KERNELS,
+    RECIPES,
+)
 from torchext.store.writing import bundle_of
 
 CAME, WENT, CHANGED = "came", "went", "changed"
-SECTIONS = ("builds", "profiles", "sources", "graphs", "frames", KERNELS)  # then any other kind of entry
+SECTIONS = ("builds", "profiles", "sources", GRAPHS, FRAMES, KERNELS)  # then any other kind of entry
 
 
 @dataclass(frozen=True)
@@ -91,11 +97,9 @@ def _paired(old: list[_Item], new: list[_Item]) -> Iterator[tuple[_Item | None, 
 def _why(was: _Item, now: _Item) -> str:
     if was.stored and now.stored:
         with suppress(*MALFORMED):
-            if found := [
-                miss.detail for miss in differences(now.stored.key, was.stored.key, by_command=True)
-            ]:
+            if found := [each.detail for each in differences(now.stored.key, was.stored.key)]:
                 return "; ".join(found)
-        if now.stored.key.stage == "frame":
+        if now.stored.key.stage == FRAME:
             return "its guards, its source files or its graph differ"
     shown = (
         "version",
@@ -122,7 +126,7 @@ def _items(pack: Pack, names: dict[str, str]) -> _Items:
         section, _, target = member.kind.partition("/")
         if section == KERNELS:
             slices += [(member.key, *each) for each in _slices(bundle_of(member, data))]
-        elif section in ("graphs", "frames") and (stored := Stored.read(member.key, data)):
+        elif section in (GRAPHS, FRAMES) and (stored := Stored.read(member.key, data)):
             names.setdefault(stored.profile, str(stored.key.profile))
             items[section, stored.profile].append(_stored_item(stored))
         else:

@@ -1,6 +1,5 @@
 """Graphs, frames and slices, in plain data."""
 
-import json
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -9,14 +8,15 @@ from typing import Any
 from torchext.bundle import CodeObject, Slice
 from torchext.errors import BundleError
 from torchext.keys.differences import in_words, short_name
-from torchext.keys.key import GraphKey
-from torchext.keys.options import autocast_of, mode_of
+from torchext.keys.key import BACKWARD, FORWARD, FRAME, VLLM, Key
+from torchext.keys.options import autocast_of, has_gradients, mode_of
+from torchext.store.entry import split_head
 from torchext.store.provenance import profile_of_gpu
 
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 UNNAMED = "a function"
 _WEIGHT = re.compile(r"\._(parameters|buffers)\[")
-_FORMS = {"forward": "lowered forward", "backward": "lowered backward", "vllm": "vLLM's model"}
+_FORMS = {FORWARD: "lowered forward", BACKWARD: "lowered backward", VLLM: "vLLM's model"}
 _INPUTS_SHOWN = 4
 
 
@@ -24,7 +24,7 @@ _INPUTS_SHOWN = 4
 class Stored:
     """A graph or a frame, as far as its entry's first line tells."""
 
-    key: GraphKey
+    key: Key
     profile: str  # the identity
     document: dict[str, Any]
     label: str
@@ -32,24 +32,23 @@ class Stored:
     @classmethod
     def read(cls, name: str, data: bytes) -> "Stored | None":
         try:
-            head = json.loads(data.partition(b"\n")[0])
-            key = GraphKey.from_json(head["key"])
+            head = split_head(data)[0]
+            key = Key.from_json(head["key"])
             document = {"key": name, "function": str(head.get("name", UNNAMED))}
-            document |= {} if key.stage == "frame" else _graph(key, head)
+            document |= {} if key.stage == FRAME else _graph(key, head)
             return cls(key, profile_of_gpu(key.gpu), document, _label(document))
         except MALFORMED:
             return None
 
 
-def _graph(key: GraphKey, head: dict[str, Any]) -> dict[str, Any]:
+def _graph(key: Key, head: dict[str, Any]) -> dict[str, Any]:
     tensors = [item for item in key.described if item.shape]
-    has_gradients = key.options.get("grad_enabled") == "True"
     needs_them = key.stage in _FORMS or any("requires_grad=True" in item.rest for item in tensors)
     return {
         "form": _FORMS.get(key.stage, "whole"),
-        "training": has_gradients and needs_them,
-        "autocast": autocast_of(key.options) or None,
-        "mode": mode_of(key.options) or None,
+        "training": has_gradients(key.options) and needs_them,
+        "autocast": autocast_of(key.options),
+        "mode": mode_of(key.options),
         "inputs": [
             {"name": short_name(item.name), "dtype": str(item.dtype), "shape": str(item.shape)}
             for item in tensors

@@ -8,6 +8,7 @@ from typing import Any
 
 from torchext.contents.entries import MALFORMED, Stored
 from torchext.store import Cache, Pack
+from torchext.store.entry import FRAMES, GRAPHS, TUNING
 from torchext.store.manifest import Origin
 from torchext.targets import Software
 
@@ -50,8 +51,8 @@ def purpose(tier: Pack | Cache, damaged: list[str]) -> dict[str, Any]:
     unread = 0
     for kind in tier.kinds():
         form, _, target = kind.partition("/")
-        for key, data in read_all(tier, kind, damaged) if form in ("graphs", "frames", "tuning") else ():
-            if form == "tuning":
+        for key, data in read_all(tier, kind, damaged) if form in (GRAPHS, FRAMES, TUNING) else ():
+            if form == TUNING:
                 with suppress(*MALFORMED):
                     winners[target][_DECISIONS[type(json.loads(data))]] += 1
             elif entry := Stored.read(key, data):
@@ -69,8 +70,8 @@ def purpose(tier: Pack | Cache, damaged: list[str]) -> dict[str, Any]:
             "name": name,
             "target": (target := identity.partition(" ")[0]),
             "identity": identity,
-            "graphs": listed(identity, "graphs"),
-            "frames": listed(identity, "frames"),
+            "graphs": listed(identity, GRAPHS),
+            "frames": listed(identity, FRAMES),
             "winners": dict(winners[target]),  # their keys do not tell the profiles of one target apart
         }
         for identity, name in names.items()

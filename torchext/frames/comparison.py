@@ -9,7 +9,7 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from torchext.frames.prints import Prints
-from torchext.keys.key import GraphKey
+from torchext.keys.key import Key
 
 _JUMPS, _VARIABLES = {*dis.hasjrel, *dis.hasjabs}, {*dis.haslocal, *dis.hasfree}
 
@@ -40,7 +40,7 @@ def _dynamic(output: Output) -> set[tuple[str, str]]:
 def _graphs(output: Output) -> Iterator[str | None]:
     for what, *args in (output.installed.get(name, ("",)) for name in output.code.co_names):
         for piece in args[0] if what == "graph" else ():
-            yield piece and GraphKey.from_json(json.loads(piece[0])).digest
+            yield piece and Key.from_json(json.loads(piece[0])).digest
 
 
 def _neutral(output: Output, prints: Prints) -> list[str]:

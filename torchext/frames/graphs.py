@@ -14,7 +14,7 @@ from torchext.graphs.description import custom_overloads, is_foreign
 from torchext.graphs.entry import Entry, Unstorable
 from torchext.graphs.key import Place, transforms
 from torchext.graphs.structure import without_device
-from torchext.keys.key import GraphKey
+from torchext.keys.key import Key
 from torchext.keys.withholding import Words
 
 Piece = tuple[str, str | None, int | str | None]  # an entry's key as JSON, its guards, and its GPU
@@ -88,11 +88,11 @@ class CalledGraph:
             raise Unstorable("its graph is not stored whole")
 
 
-def where(piece: Piece, place: Place) -> tuple[GraphKey, str | None, Place]:
+def where(piece: Piece, place: Place) -> tuple[Key, str | None, Place]:
     """For a look-up by a frame that is at `place`."""
     key, guards, index = piece
     device = place.device if isinstance(index, str) else index
-    return GraphKey.from_json(json.loads(key)), guards, Place(place.profiles, device)
+    return Key.from_json(json.loads(key)), guards, Place(place.profiles, device)
 
 
 def joined(pieces: Sequence[Callable[[list[Any]], Any]], glue: Glue | None) -> Callable[..., Any]:

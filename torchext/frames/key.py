@@ -8,15 +8,14 @@ from typing import Any
 
 import torch
 
-from torchext.frames.prints import Prints, digest
+from torchext.frames.prints import Prints
 from torchext.graphs import overlooked
 from torchext.graphs.description import Description, is_foreign
-from torchext.graphs.key import Place, in_the_code, local_builds, plain_text
-from torchext.keys.key import GraphKey, hash_of
+from torchext.graphs.key import Place, in_the_code
+from torchext.keys.key import EDITIONS, FRAME, Key
+from torchext.keys.values import hash_of, part_text
 from torchext.needs import private
 
-CODE = "its code"
-_EDITION = 3
 _CONFIGS = {
     "_inductor.config": "",
     "_inductor.config_comms": "comms.",
@@ -35,19 +34,14 @@ _PASSES += tuple(f"{at}_custom_{side}_pass" for at in ("joint", "post_grad") for
 
 def make_key(
     code: types.CodeType, module: str, place: Place, config: Mapping[str, Any], more: Mapping[str, Any]
-) -> GraphKey:
+) -> Key:
     """`config` is what the backend changes in Inductor's. Raises `Opaque`."""
     prints, parts = Prints(place.device), dict(more)
 
-    def text(value: Any) -> str:
-        plain = plain_text(value)
-        if plain is None and is_foreign(value):
+    def digest(value: Any) -> str:
+        if is_foreign(value):
             value = Description().describe(value)
-        elif plain is None and hasattr(value, "uuid"):
-            value = value.uuid()
-        return (
-            plain if plain is not None and len(plain) <= 100 else "#" + digest(plain or prints.outline(value))
-        )
+        return hash_of(prints.outline(value.uuid() if hasattr(value, "uuid") else value))
 
     with private("_inductor.config").patch(config):
         for name, prefix in _CONFIGS.items():
@@ -66,18 +60,13 @@ def make_key(
         if re.fullmatch(r"_global_(forward|backward)\w*_hooks", name)
     }
     parts |= _extensions()
-    return GraphKey(
-        family=hash_of([module, getattr(code, "co_qualname", code.co_name)])[:16],
-        model=f"edition {_EDITION}",  # so that no other has its digest
-        inputs="",
-        gpu=place.profiles[0].identity,
-        builds=local_builds(private("_inductor.codecache").torch_key()),
-        options={CODE: "#" + prints.of_code(code)}
-        | {name: text(value) for name, value in parts.items() if not _HARMLESS.fullmatch(name)},
-        profile=place.profiles[0].name,
-        described=[],
-        stage="frame",
-        edition=_EDITION,
+    return place.key(
+        FRAME,
+        family=[module, getattr(code, "co_qualname", code.co_name)],
+        model=f"{EDITIONS[FRAME]} {prints.of_code(code)}",
+        options={
+            name: part_text(value, digest) for name, value in parts.items() if not _HARMLESS.fullmatch(name)
+        },
     )
 
 

@@ -12,14 +12,17 @@ import logging
 import re
 import sys
 import types
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from torchext.graphs.description import Description
 from torchext.graphs.entry import Unstorable
-from torchext.keys.withholding import TORCHS, digested
+from torchext.keys.differences import Change, first_few
+from torchext.keys.values import code_text, scalar_text
+from torchext.keys.withholding import TORCHS, Words, digested
 from torchext.patching import unpatched
 
 PLAIN = frozenset(
@@ -31,8 +34,6 @@ _NATIVE = (
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.ClassMethodDescriptorType),
 )
 CACHED = type(functools.cache(int))
-_CODE = ("name", "code", "names", "varnames", "freevars", "cellvars", "flags", "exceptiontable")
-_CODE += ("argcount", "posonlyargcount", "kwonlyargcount")  # type: ignore[assignment]
 # What Python and Dynamo write into a class as it is used.
 _NOTES = re.compile(r"__(doc|slotnames|annot\w+|firstlineno|dict|weakref)__|_abc_impl|___needs_generation\w+")
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
@@ -77,6 +78,8 @@ class Prints:
         self.codes: dict[int, types.CodeType] = {}  # all that a text has covered
         self.checks = 0  # that have passed
         self.words = TORCHS  # those that a miss may show
+        self.stored_marks: Sequence[int] = ()  # of the frame that is being checked
+        self._owners: list[tuple[str, dict[str, str]]] = []
         self._bare: set[str] = set()  # texts that have a string without its quotes
         self._positions: dict[int, tuple[Any, list[int]]] = {}
 
@@ -97,9 +100,36 @@ class Prints:
             name, was = (
                 _NAMED.sub(r"\1", self.words.shown(str(each)).partition("#")[0]) for each in (here, stored)
             )
-            change = f"is {name[:200]} here, and was {was[:200]}" if name != was else f"({name}) has changed"
-            raise Stale(f"{place.replace('_dot_', '.')} {change}")
+            place = place.replace("_dot_", ".")
+            if name != was:
+                raise Stale(Change(place, name[:200], was[:200]))
+            members = first_few(self._changed_members())
+            raise Stale(f"{place} ({name}) has changed{members and ': '}{members}")
         self.checks += 1
+
+    def marks(self) -> list[int]:
+        """One for each member of what was described, so that a later miss can name the one that differs."""
+        return sorted(
+            {
+                _mark(owner, *each)
+                for owner, members in self._owners
+                for each in (*members.items(), [*members])
+            }
+        )
+
+    def _changed_members(self) -> Iterator[str]:
+        stored, in_code = set(self.stored_marks), Words(self.codes.values())
+        for owner, members in self._owners if stored else ():
+            changed = [name for name, text in members.items() if _mark(owner, name, text) not in stored]
+            for name in changed:
+                yield f"{owner}.{name if name in self.words or name in in_code else '<text>'} differs"
+            if not changed and _mark(owner, *members) not in stored:
+                yield f"{owner} has lost a member"
+
+    def _members(self, kind: type, members: Mapping[Any, Any]) -> str:
+        texts = dict(sorted((str(name), self.outline(value)) for name, value in members.items()))
+        self._owners.append((kind.__qualname__, texts))
+        return digest(texts)
 
     def withheld(self, text: str) -> str:
         """As it is stored."""
@@ -136,14 +166,14 @@ class Prints:
             each is object or not (is_fixed(each) or vars(each).get("__slots__")) for each in kind.__mro__
         )
         if is_python and hasattr(value, "__dict__") and _is_data(vars(value)):
-            return f"{self.of_class(kind)} {digest(self.outline(vars(value)))}"
+            return f"{self.of_class(kind)} {self._members(kind, vars(value))} {digest(*vars(value))}"
         raise Unstorable(f"it depends on which {name_of(kind)} it is given")
 
     def outline(self, value: Any, depth: int = 0) -> str:
         """Data and code, as deep as decorators go. Any other object is known by its class's name."""
         kind = type(value)
         if kind in PLAIN:
-            return repr(value) if kind is not re.Pattern else repr((value.pattern, value.flags))
+            return scalar_text((value.pattern, value.flags) if kind is re.Pattern else value)
         if kind is types.FunctionType and depth <= _DEPTH:  # most of a class's members
             return self._function(value, depth + 1)
         if kind is torch.device:
@@ -181,8 +211,7 @@ class Prints:
     def of_code(self, code: types.CodeType) -> str:
         self.codes[id(code)] = code
         if id(code) not in _codes:
-            parts = [getattr(code, f"co_{name}", None) for name in _CODE]
-            _codes[id(code)] = code, digest(parts, [*map(self.outline, code.co_consts)])
+            _codes[id(code)] = code, digest([each.co_name for each in nested([code])], code_text(code))
         return _codes[id(code)][1]
 
     def of_class(self, kind: type) -> str:
@@ -195,7 +224,7 @@ class Prints:
 
     def _body(self, kind: type) -> list[str]:
         members = {name: value for name, value in unpatched(kind).items() if not _NOTES.fullmatch(str(name))}
-        parts = sorted(f"{name} {self.outline(value)}" for name, value in members.items())
+        parts = [self._members(kind, members)]
         if node := torch.utils._pytree.SUPPORTED_NODES.get(kind):
             parts.append(self.outline(node))
         return [*parts, *map(self.of_class, (*kind.__bases__, type(kind)))]
@@ -205,6 +234,10 @@ class Prints:
         if type(value).__module__.startswith("triton."):
             return f"a {type(value).__name__}#{digest(Description().describe(value))}"
         return f"the operator {getattr(value, '_opoverload', value)}"
+
+
+def _mark(*parts: str) -> int:
+    return zlib.crc32(ascii(parts).encode())
 
 
 def _items(value: Any) -> Iterable[Any]:

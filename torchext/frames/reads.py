@@ -15,6 +15,7 @@ from torchext.frames.facts import KEYS, Facts, expression_for, place_of
 from torchext.frames.order import Order
 from torchext.frames.prints import PLAIN, Prints, is_fixed, name_of, nested
 from torchext.graphs.entry import Unstorable
+from torchext.keys.values import Opaque
 from torchext.needs import private
 from torchext.patching import Patches
 
@@ -287,6 +288,8 @@ class Reads:
 
 def why_refused(error: Exception) -> str:
     """Any other error's message may quote a secret."""
+    if isinstance(error, Opaque):
+        return f"it would have to describe {error}"
     return str(error) if isinstance(error, Unstorable) else f"torchext met a {type(error).__name__}"
 
 

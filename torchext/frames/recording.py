@@ -109,6 +109,8 @@ class Recording:
 
     def output(self, guarded: Any) -> Output:
         """Raises `Unstorable`."""
+        if self.reads.refusal:
+            raise Unstorable(self.reads.refusal)
         return Output(
             guarded.code, {name: self._installed(name) for name in self._output.installed}, self._sizes
         )
@@ -116,9 +118,9 @@ class Recording:
     def finish(self, guarded: Any) -> tuple[str, bytes]:
         """A digest that tells it from the same code's other frames, and the body. Raises `Unstorable`."""
         reads, output, prints = self.reads, self._output, Prints(self._device)
-        if reads.refusal or output.is_wrapped:
-            raise Unstorable(reads.refusal or "Dynamo wraps its graph in code that is not stored")
         installed = self.output(guarded).installed
+        if output.is_wrapped:
+            raise Unstorable("Dynamo wraps its graph in code that is not stored")
         graphs = [graph for name, graph in self._graphs.items() if name in installed]
         # The pickle's own words, and Dynamo's names for globals, are no more from outside than the code's.
         codes = [self._code, *output.traced, pickling.dumps.__code__]
@@ -151,6 +153,7 @@ class Recording:
             }
             | {alias: ("module", name) for alias, name in output.imports.items()},
             "asked": sorted({*shown} - reads.addresses, key=repr),
+            "marks": prints.marks(),
             "device": self._device
             if reads.is_for_one_device or any(each.is_for_one_device for each in graphs)
             else None,

@@ -42,7 +42,7 @@ class StoredFrame:
 
     def _bind(self, head: Mapping[str, Any], needed: Sequence[Any]) -> list[Text]:
         module, prints, self._asked = self._module, self._prints, head["asked"]
-        prints.words = Words([self._code], self._asked)
+        prints.words, prints.stored_marks = Words([self._code], self._asked), head["marks"]
         if head["device"] is not None:
             prints.expect("the GPU's index, on which it depends,", self._device, head["device"])
         for name, (what, *args) in head["installed"].items():

@@ -16,7 +16,7 @@ from torchext.gpu.stand_ins import GUESSED_TIME
 from torchext.gpu.worker import Worker
 from torchext.hooks import triton_hook
 from torchext.hooks.tuning import DESCENT, has_winner
-from torchext.job.misses import FOUND_BY_TIMING, Miss
+from torchext.job.misses import Miss, Reason
 from torchext.patching import Patches, expect
 from torchext.processes import send
 from torchext.targets import Profile
@@ -31,8 +31,8 @@ def _run(kernel: Any, *args: Any, **kwargs: Any) -> None:
     if not kernel.launchers:
         kernel.precompile()
     if not hasattr(kernel, "has_run") and _would_descend(kernel) and (server := triton_hook.active()):
-        server.leave_untimed(f"coordinate descent for {kernel.fn.__name__}")
-        Miss("kernel", kernel.fn.__name__, FOUND_BY_TIMING, DESCENT).count()
+        server.timings.leave_open(f"coordinate descent for {kernel.fn.__name__}")
+        Miss("kernel", kernel.fn.__name__, Reason.FOUND_BY_TIMING, DESCENT).count()
     if not hasattr(kernel, "has_run") and max(len(kernel.launchers), len(kernel.configs or ())) > 1:
         memory.allocate_storage(current_properties().L2_cache_size)  # as timing does, to flush that cache
     kernel.has_run = True

@@ -12,7 +12,7 @@ import torch
 from torchext.errors import TorchextError
 from torchext.gpu.failures import describe
 from torchext.gpu.worker import Worker
-from torchext.job.misses import COMPILED_ON_THE_NODE, Miss
+from torchext.job.misses import Miss, Reason
 
 _IN_TRITON = ("triton", "helion", "native")  # the last is plain Python over other operators
 _NO_FALLBACK = SimpleNamespace(call_boxed=lambda *_, **__: None)
@@ -39,6 +39,9 @@ def launch_kernels(name: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             why = f"torch's own kernel for it stopped on the virtual GPU, at {describe(error)[0]}"
         Worker.current.note(f"{name} is not prebuilt: {why}")
         Miss(
-            "kernel", f"of {name}", COMPILED_ON_THE_NODE, f"{why}; TORCH_DISABLE_NATIVE_JIT=1 turns it off"
+            "kernel",
+            f"of {name}",
+            Reason.COMPILED_ON_THE_NODE,
+            f"{why}; TORCH_DISABLE_NATIVE_JIT=1 turns it off",
         ).count()
         return

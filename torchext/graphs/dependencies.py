@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from torchext.compiler.fingerprint import Opaque
 from torchext.graphs import inspection, operators, replacements
 from torchext.graphs.description import account_for, accounting, custom_overloads
 from torchext.graphs.layouts import fake_calls
+from torchext.keys.values import Opaque
 from torchext.needs import private
 from torchext.observation import Ran, observing
 

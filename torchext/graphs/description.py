@@ -15,7 +15,8 @@ from typing import Any
 
 import torch
 
-from torchext.compiler.fingerprint import Fingerprint, Opaque
+from torchext.compiler.fingerprint import Fingerprint
+from torchext.keys.values import Opaque
 from torchext.needs import private
 from torchext.targets.installed import file_digest
 

@@ -5,11 +5,10 @@ The line says whom the entry serves and is safe to read. The pickle is code.
 
 import copy
 import io
-import json
 import pickle
 import platform
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +19,12 @@ from torchext.graphs.device_index import is_portable, with_index, without_index
 from torchext.graphs.key import Place
 from torchext.graphs.layouts import Assumption
 from torchext.graphs.structure import is_the_gpu
-from torchext.keys.key import GraphKey, hash_of
+from torchext.job.misses import Reason
+from torchext.keys.differences import Difference
+from torchext.keys.key import Key
+from torchext.keys.values import hash_of
 from torchext.needs import private
+from torchext.store.entry import split_head, with_head
 
 _FORMAT = 1
 _OPTIONAL = ("untimed", "depends", "hints")
@@ -56,7 +59,7 @@ def _here(condition: str, place: Place) -> str:
 
 @dataclass(frozen=True)
 class Entry:
-    key: GraphKey
+    key: Key
     guards: str | None  # an expression over the graph's symbolic sizes
     conditions: Mapping[str, str]  # what else the code is written for
     body: bytes
@@ -68,7 +71,7 @@ class Entry:
     @classmethod
     def record(
         cls,
-        key: GraphKey,
+        key: Key,
         result: Any,
         assumptions: Sequence[Assumption],
         place: Place,
@@ -100,11 +103,13 @@ class Entry:
             raise Unstorable(f"it cannot be pickled: {error}") from error
         return cls(key, result.guards_expr or None, conditions, stream.getvalue())
 
-    def unmet_conditions(self, place: Place) -> Iterator[tuple[str, str, str]]:
-        """(what, here, stored) for each condition that this process does not meet."""
+    def unmet_condition(self, place: Place) -> Difference | None:
         for name, stored in self.conditions.items():
             if (here := _here(name, place)) != stored:
-                yield name, here, stored
+                reason = Reason.OTHER_CPU if name in _HOST else Reason.OTHER_RANK
+                reason = Reason.OTHER_DEVICE if name == "device" else reason
+                return Difference(reason, f"its code is written for {name} {stored}, not {here}")
+        return None
 
     def load(self, place: Place) -> tuple[Any, list[Assumption]]:
         """The result for that device and those groups, and what it assumes."""
@@ -131,19 +136,18 @@ class Entry:
         head = {"format": _FORMAT, "key": self.key.to_json(), "guards": self.guards, "needs": self.conditions}
         head |= {name: value for name in _OPTIONAL if (value := getattr(self, name)) is not None}
         head |= {"name": self.name} if self.name else {}
-        return json.dumps(head, sort_keys=True).encode() + b"\n" + self.body
+        return with_head(head, self.body)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Entry | None":
         """None for bytes that are not an entry of this format."""
-        line, _, body = data.partition(b"\n")
+        head, body = split_head(data)
         try:
-            head = json.loads(line)
             others = head["needs"].keys() - {"device", _GROUPS, *_HOST}
             if head["format"] != _FORMAT or not all(map(groups.RANK.fullmatch, others)):
                 return None
-            optional = {name: head.get(name) for name in _OPTIONAL}
-            return cls(GraphKey.from_json(head["key"]), head["guards"], head["needs"], body, **optional)
+            optional: dict[str, Any] = {name: head.get(name) for name in _OPTIONAL}
+            return cls(Key.from_json(head["key"]), head["guards"], head["needs"], body, **optional)
         except (ValueError, TypeError, KeyError, AttributeError):
             return None
 

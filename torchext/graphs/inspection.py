@@ -30,7 +30,9 @@ def gpu_indices(gm: Any, example_inputs: Sequence[Any]) -> list[int]:
 
 
 def has_collectives(gm: Any) -> bool:
-    return any("c10d" in str(node.target) for node in all_nodes(gm) if node.op == "call_function")
+    """Only an operator's text is its name. A function's has its address, whose digits may spell c10d."""
+    operators = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+    return any(isinstance(node.target, operators) and "c10d" in str(node.target) for node in all_nodes(gm))
 
 
 def is_strided(value: Any) -> bool:

@@ -8,16 +8,18 @@ import pickle
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from torchext.compiler.fingerprint import Opaque
 from torchext.graphs import groups, inspection, overlooked
 from torchext.graphs.description import users_code
 from torchext.graphs.structure import THE_GPU, Structure, is_the_gpu
-from torchext.keys.key import GraphKey, Input, hash_of
+from torchext.keys.key import BACKWARD, EDITIONS, FORWARD, GRAPH, Input, Key
+from torchext.keys.values import Opaque, hash_of, part_text
 from torchext.needs import private
+from torchext.store.entry import GRAPHS, HINTS, kind_for
 from torchext.targets import Profile
 from torchext.targets.installed import local_software
 
@@ -38,57 +40,69 @@ class Place(NamedTuple):
     profiles: Sequence[Profile]
     device: int | None  # the index of its GPU, if it has just one; several stay in the key
     groups: Sequence[str] = ()  # the names of its process groups, unless they stay in the key
-    form: str = "graphs"  # or "frames"
-    is_for_a_pack: bool = (
-        False  # then it takes no earlier entry, which holds strings in clear and lists nothing
-    )
+    form: str = GRAPHS  # or FRAMES
+    is_for_a_pack: bool = False  # what is found here is shipped
 
     @property
     def kind(self) -> str:
-        return f"{self.form}/{self.profiles[0].target}"
+        return kind_for(self.form, self.profiles[0].target)
 
     @property
     def hints(self) -> str:
-        return f"hints/{self.profiles[0].target}"
+        return kind_for(HINTS, self.profiles[0].target)
+
+    def key(self, stage: str, family: object, **parts: Any) -> Key:
+        """For this GPU and this software. The near misses of a key are those with the same `family`."""
+        local, torchs = local_software(), private("_inductor.codecache").torch_key().hex()[:16]
+        return Key(
+            stage=stage,
+            edition=EDITIONS[stage],
+            family=hash_of(family)[:16],
+            gpu="; ".join(profile.identity for profile in self.profiles),
+            profile=", ".join(profile.name for profile in self.profiles),
+            builds={"torch": f"{local.torch} ({torchs})", "Triton": local.triton, "Python": local.python},
+            **{"inputs": "", "described": [], **parts},
+        )
 
 
 def pickler_class(stock: type, index: int | None) -> type:
-    """Torch's pickler for keys, which leaves out device `index` and takes no code of the user's by name."""
+    """Torch's pickler for keys, which leaves out device `index`, and takes `stand_in`'s text for a value."""
 
     class Pickler(stock):  # type: ignore[misc]
-        neutral: Callable[[str], str] | None = None  # how the first packs' keys changed each string
-        is_earlier = False
-        guarded: Collection[str] = ()  # the symbols that are inputs, and so are in an entry's guards
+        stand_in: Callable[[Any], str | None]
 
         def persistent_id(self, value: Any) -> str | None:
-            if type(value) is str and self.neutral:
-                return text if (text := self.neutral(value)) != value else None
-            if type(value) is torch.memory_format and not self.is_earlier:
-                return str(value)  # pickle would name whichever module happened to import torch first
-            if type(value) is torch.SymInt and not self.is_earlier and (name := str(value)) in self.guarded:
-                return str(
-                    getattr(self, "_symint_name_map", {}).get(name, name)
-                )  # torch adds a number's value
-            if callable(value) and not self.neutral and (code := users_code(value)):
-                return code
-            return THE_GPU if is_the_gpu(value, index) else None
+            return self.stand_in(value) or (THE_GPU if is_the_gpu(value, index) else None)
 
     return Pickler
 
 
-def make_key(details: Any, dumps: Callable[[Any], bytes], place: Place, names: Sequence[str]) -> GraphKey:
+def _stand_in(guarded: Collection[str], pickler: Any, value: Any) -> str | None:
+    """`guarded` are the symbols that are inputs, and so are in an entry's guards."""
+    if type(value) is torch.memory_format:
+        return str(value)  # pickle would name whichever module happened to import torch first
+    if type(value) is torch.SymInt and (name := str(value)) in guarded:
+        return str(getattr(pickler, "_symint_name_map", {}).get(name, name))  # torch adds a number's value
+    return users_code(value)
+
+
+def make_key(
+    details: Any,
+    pickler: Any,
+    place: Place,
+    names: Sequence[str],
+    stand_in: Callable[[Any], str | None] | None = None,
+) -> Key:
     """`details` is torch's account of a graph, before AOTAutograd or after it. Raises `Opaque`."""
 
     def digest(value: Any) -> str:
-        return hashlib.sha256(dumps(value)).hexdigest()
+        return hashlib.sha256(pickler.dumps(value)).hexdigest()
 
-    def text(value: Any) -> str:
-        plain = plain_text(value)
-        return plain if plain is not None and len(plain) <= 100 else "#" + digest(plain or value)[:32]
-
+    guarded = {str(each) for each in details.example_inputs if isinstance(each, torch.SymInt)}
+    pickler.stand_in = stand_in or partial(_stand_in, guarded, pickler)
     parts = {name: value for name, value in vars(details).items() if name not in _REPLACED}
     gm, inputs, aot_config = parts.pop("gm"), parts.pop("example_inputs"), parts.pop("aot_config", None)
-    builds = local_builds(parts.pop("torch_version"))
+    del parts["torch_version"]
     for config, prefix in _CONFIGS.items():
         values = parts.pop(config, {})
         values = pickle.loads(values) if isinstance(values, bytes) else values
@@ -97,7 +111,7 @@ def make_key(details: Any, dumps: Callable[[Any], bytes], place: Place, names: S
     if aot_config:
         if getattr(details, "compile_on_one_rank", False):
             raise Opaque("the process groups that compile_on_one_rank puts in it")
-        stage, applied = "graph", transforms(gm, inputs, operations, details.grad_enabled)
+        stage, applied = GRAPH, transforms(gm, inputs, operations, details.grad_enabled)
         static = [*range(aot_config.num_params_buffers), *(aot_config.static_input_indices or ())]
         parts["autocast"] = overlooked.autocast()
         parts |= overlooked.decompositions(aot_config.decompositions or {})
@@ -105,15 +119,15 @@ def make_key(details: Any, dumps: Callable[[Any], bytes], place: Place, names: S
         context = replace(aot_config, aot_autograd_arg_pos_to_source=None)
     else:
         arguments = parts["fx_kwargs"] = {**parts["fx_kwargs"], "boxed_forward_device_index": None}
-        stage, applied = "backward" if arguments.get("is_backward") else "forward", []
+        stage, applied = BACKWARD if arguments.get("is_backward") else FORWARD, []
         static, parts["grad_enabled"] = (
             arguments.get("static_input_idxs") or [],
             not arguments.get("is_inference"),
         )
         # An object, such as a device mesh, is only passed on.
         inputs = [getattr(each, "script_class_name", each) for each in inputs]
-        context = stage == "backward" and private("_inductor.utils").get_donated_idxs()
-    structure = Structure(gm, dumps, place.device, place.groups, applied)
+        context = stage == BACKWARD and private("_inductor.utils").get_donated_idxs()
+    structure = Structure(gm, pickler.dumps, place.device, place.groups, applied)
     # Before 2.13 torch's account says whether autocast is on, and not its dtype.
     unaided = {"autocast"} if "autocast_state" in parts or not parts.get("autocast") else set()
     parts |= overlooked.settings(gm, inputs, static)
@@ -127,30 +141,17 @@ def make_key(details: Any, dumps: Callable[[Any], bytes], place: Place, names: S
         name: "#" + hash_of(value)[:32]
         for name, value in (structure.parts | overlooked.inductors_extensions()).items()
     }
-    return GraphKey(
-        family=hash_of(operations)[:16],
+    return place.key(
+        stage,
+        family=operations,
         model=digest((stage, structure.digest, context)),
         inputs=digest(inputs),
-        gpu="; ".join(profile.identity for profile in place.profiles),
-        builds=builds,
-        options={name: text(value) for name, value in parts.items()} | described,
-        profile=", ".join(profile.name for profile in place.profiles),
+        options={name: part_text(value, digest) for name, value in parts.items()} | described,
         described=[_describe(*pair) for pair in zip(_padded(names, len(inputs)), inputs, strict=True)],
-        stage=stage,
-        edition=2,
         operations=operations,
         unaided=sorted(structure.unaided | unaided),
         shared=shared,
     )
-
-
-def local_builds(torch_digest: bytes) -> dict[str, str]:
-    local = local_software()
-    return {
-        "torch": f"{local.torch} ({torch_digest.hex()[:16]})",
-        "Triton": local.triton,
-        "Python": local.python,
-    }
 
 
 def in_the_code(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -169,19 +170,6 @@ def transforms(gm: Any, inputs: Sequence[Any], operations: Sequence[str], grad_e
         "autograd": any(each.requires_grad and (grad_enabled or not each.is_leaf) for each in tensors),
     }
     return [name for name, is_used in applies.items() if is_used]
-
-
-def plain_text(value: Any) -> str | None:
-    """The text of plain data, whatever the order of its sets; None for anything else."""
-    if value is None or type(value) in (bool, int, float, str, torch.dtype):
-        return repr(value)
-    if type(value) not in (list, tuple, set, frozenset, dict):
-        return None
-    found = [plain_text(item) for item in (value.items() if type(value) is dict else value)]
-    items = [item for item in found if item is not None]
-    if len(items) < len(found):
-        return None
-    return f"[{', '.join(sorted(items) if isinstance(value, set | frozenset) else items)}]"
 
 
 def _padded(names: Sequence[str], count: int) -> Sequence[str]:

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from torchext.compiler.fingerprint import Opaque
 from torchext.graphs.description import TRANSFORMS, Description, account_for, custom_overloads, foreign_part
-from torchext.keys.key import hash_of
+from torchext.keys.values import Opaque, hash_of
 from torchext.needs import private
 
 _TRACED_KEYS = {key for keys in TRANSFORMS.values() for key in keys}

@@ -7,11 +7,11 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from torchext.compiler.fingerprint import Opaque
 from torchext.graphs import inspection
 from torchext.graphs.description import Description, custom_overloads
 from torchext.graphs.entry import Unstorable
 from torchext.graphs.structure import user_kernel
+from torchext.keys.values import Opaque
 from torchext.keys.withholding import SHORT, Words
 from torchext.needs import private
 

@@ -15,10 +15,8 @@ from typing import Any
 
 import torch
 
-from torchext.compiler.fingerprint import Opaque
 from torchext.graphs.description import Description, described_or_versioned
-from torchext.graphs.key import plain_text
-from torchext.keys.key import hash_of
+from torchext.keys.values import Opaque, hash_of, plain_text
 from torchext.observation import is_stock, package_of
 
 INDUCTOR = ("torch._inductor",)

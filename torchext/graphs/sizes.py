@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from torchext.graphs.key import Place
-from torchext.keys.key import hash_of
+from torchext.keys.values import hash_of
 from torchext.keys.withholding import Words
 from torchext.needs import private
 from torchext.store import Store

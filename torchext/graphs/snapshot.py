@@ -16,7 +16,7 @@ import torch
 
 from torchext.errors import UnsupportedError
 from torchext.graphs import inspection
-from torchext.keys.key import hash_of
+from torchext.keys.values import hash_of
 from torchext.needs import private
 
 _HINT = "prebuild the model with `torchext build`, or record a run on one node"

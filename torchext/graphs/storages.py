@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchext.graphs.inspection import is_strided
-from torchext.keys.key import GraphKey
+from torchext.keys.key import Key
 
 
 def shared(inputs: Sequence[Any]) -> list[list[int]]:
@@ -22,7 +22,7 @@ def viewed(metadata: Any) -> set[int]:
     return {each.base_idx for each in metadata.output_info if each.output_type.name.endswith("_input")}
 
 
-def matters(key: GraphKey, metadata: Any) -> bool:
+def matters(key: Key, metadata: Any) -> bool:
     """Whether the code depends on how those inputs share their storages, or was made for others that did."""
     inputs, used = metadata.input_info, viewed(metadata)
     if any(each.dtype == "SymInt" for each in key.described):  # or else the key says which overlap

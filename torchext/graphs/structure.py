@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from torchext.compiler.fingerprint import Opaque
 from torchext.graphs.description import Description, account_for, custom_overloads, is_foreign, unspecialised
 from torchext.graphs.inspection import all_nodes
 from torchext.keys.key import ANNOTATION
+from torchext.keys.values import Opaque
 from torchext.needs import private
 
 THE_GPU = "the graph's GPU"

@@ -9,12 +9,10 @@ import torch
 from torchext import needs
 from torchext.graphs.inspection import gpu_indices
 from torchext.hooks import triton_hook
-from torchext.hooks.enabling import enable
-from torchext.hooks.stock import unserved
 from torchext.inductor.fleet import fleet, is_rocm_node, other_gpus
-from torchext.lookup.graph import Compilation
-from torchext.lookup.log import GraphLog
-from torchext.lookup.role import Role
+from torchext.lookup import graph
+from torchext.lookup.request import Request
+from torchext.lookup.role import GraphLog, Role
 from torchext.targets import Profile
 
 # Takes a graph, its inputs, mode and options, and some profiles, before Inductor may change the graph. The
@@ -26,6 +24,7 @@ Forecast = Callable[..., Callable[[], None]]
 class Backend:
     role: Role
     forecast: Forecast | None = None  # for the GPUs of the fleet that are not here
+    enable: Callable[[], object] | None = None  # turns the hook on, for a program that has not
     log: GraphLog = field(default_factory=GraphLog)
     _used: list[Any] = field(default_factory=list)
 
@@ -51,8 +50,8 @@ class Backend:
         inductor = stock or _stock_inductor(mode, options, name)
         if inductor not in self._used:
             self._used.append(inductor)
-        if is_rocm_node() and triton_hook.active() is None:
-            enable()
+        if self.enable and is_rocm_node() and triton_hook.active() is None:
+            self.enable()
         server = triton_hook.active() if is_rocm_node() else None  # also None where `enable` has warned
         others: Sequence[Profile] = ()
         if self.forecast and server is None:
@@ -65,12 +64,10 @@ class Backend:
             if self.forecast and others:
                 submissions.append(self.forecast(gm, example_inputs, mode, options, others))
 
-        if server and needs.GRAPHS.is_available(server.strict or not self.role.value.forgives):
-            compilation = Compilation(
-                gm, example_inputs, server, self.role, self.log, before_compile, is_stock=bool(stock)
-            )
-            compiled = compilation.run(inductor, name)
-            if not compilation.missed:
+        if server and needs.GRAPHS.is_available(server.strict or self.role is not Role.NODE):
+            request = Request(gm, example_inputs, server, self.role, self.log, before_compile)
+            compiled = graph.compiled(request, inductor.config, name)
+            if not request.missed:
                 return compiled
         else:
             before_compile()
@@ -84,6 +81,12 @@ class Backend:
         for inductor in self._used:
             inductor.reset()
         self._used.clear()
+
+
+def unserved(inductor: Any) -> Any:
+    """Marks torch's wrapper of Inductor as one whose graphs have been through the backend."""
+    inductor.is_unserved = True
+    return inductor
 
 
 def inductor_settings(wrapper: Any) -> dict[str, Any] | None:

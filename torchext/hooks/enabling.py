@@ -3,8 +3,7 @@
 from torchext import needs, settings
 from torchext._imports import when_imported
 from torchext.hooks import aoti, cached_kernels, compile_pool, templates, triton_hook, tuning
-from torchext.lookup.log import GraphLog
-from torchext.lookup.role import Role
+from torchext.lookup.role import GraphLog, Role
 from torchext.patching import Patches
 
 _inductors, _dynamos = Patches(), Patches()
@@ -49,9 +48,9 @@ def enable(
             afterwards.on_undo(_patch_dynamo)
 
         def join_torch() -> None:
-            from torchext.hooks import stock
+            from torchext.hooks import default_backend
 
-            stock.patch(afterwards)
+            default_backend.patch(afterwards)
 
         triton_hook.serve_packs(patches, packs, strict)
         if triton_hook.active():
@@ -67,11 +66,11 @@ def _patch_dynamo() -> None:
     _dynamos.undo()
     server = triton_hook.active()
     if server and (settings.flag(settings.SKIP_TRACING) or server.tunes) and needs.FRAMES.is_available():
+        from torchext.hooks import dynamo
         from torchext.inductor import imports
-        from torchext.lookup import frame
 
         with Patches() as patches:
-            frame.patch(patches, Role.NODE, GraphLog())
+            dynamo.patch(patches, Role.NODE, GraphLog())
             imports.patch(patches)
             _dynamos = patches.keep()
 

@@ -11,10 +11,9 @@ import torch
 from torchext import needs
 from torchext._imports import when_imported
 from torchext.graphs.inspection import graph_name
-from torchext.hooks import stock
+from torchext.hooks import default_backend, dynamo
 from torchext.hooks.backend import Backend
-from torchext.job.misses import LEFT_TO_INDUCTOR, Miss
-from torchext.lookup import frame
+from torchext.job.misses import Miss, Reason
 from torchext.lookup.role import Role
 from torchext.needs import private
 from torchext.patching import MissingHookPoint, Patches
@@ -37,35 +36,40 @@ def patch(patches: Patches, backend: Backend) -> Callable[..., Any]:
 
     def on_stock(name: str) -> None:
         if backend.role is Role.VERIFY:
-            Miss("graph", name, LEFT_TO_INDUCTOR, "it is compiled with no look-up").count()
+            Miss("graph", name, Reason.LEFT_TO_INDUCTOR, "it is compiled with no look-up").count()
         else:
             with backend.log.watching():
                 backend.log.refusals.append(f"the graph of {name} is not stored: it has a backend of its own")
 
-    def nested(function: Callable[..., Any], is_stock: bool) -> Callable[..., Any]:
-        @functools.wraps(function, updated=())
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if is_stock and not getattr(_thread, "is_accounted_for", False):
+    def watching(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def compile_fx(*args: Any, **kwargs: Any) -> Any:
+            if not getattr(_thread, "is_accounted_for", False):
                 on_stock(graph_name())
             with accounted_for():
-                return function(*args, **kwargs)
+                return original(*args, **kwargs)
 
-        return call
+        return compile_fx
+
+    @functools.wraps(backend, updated=())
+    def accounted(*args: Any, **kwargs: Any) -> Any:
+        with accounted_for():
+            return backend(*args, **kwargs)
 
     def join_inductor() -> None:
-        patches.wrap(private("_inductor.compile_fx"), "compile_fx", lambda own: nested(own, is_stock=True))
+        patches.wrap(private("_inductor.compile_fx"), "compile_fx", watching)
 
     def join_dynamo() -> None:
         if backend.role is not Role.FORECAST:
             try:
                 needs.FRAMES.check()
-                frame.patch(patches, backend.role, backend.log)
+                dynamo.patch(patches, backend.role, backend.log)
             except MissingHookPoint as error:
                 # Of another release, a node that is asked to use frames says so.
                 if torch.__version__.startswith(tuple(f"{each}." for each in needs.FRAMES.releases)):
                     backend.log.traced(f"every frame: {error.message}")
 
-    stock.patch(patches)
+    default_backend.patch(patches)
     patches.on_undo(when_imported("torch._dynamo", join_dynamo))
     patches.on_undo(when_imported("torch._inductor.compile_fx", join_inductor))
-    return nested(backend, is_stock=False)
+    return accounted

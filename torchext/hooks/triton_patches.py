@@ -9,36 +9,17 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-import triton
-from triton.compiler import compiler
 from triton.runtime import driver
 
 from torchext import needs
 from torchext.compiler import driver_helper
-from torchext.compiler.options import gpu_target
 from torchext.errors import BuildError
 from torchext.files import open_memory_file
 from torchext.job.journal import warn_once
-from torchext.patching import MOVED, MissingHookPoint, Patches, require
+from torchext.lookup.compiled_kernel import compile_function
+from torchext.patching import MOVED, Patches
 
 Active = Callable[[], Any]  # gives the server that is in force, if any
-
-
-@functools.cache
-def _compile_function() -> tuple[Any, Any]:
-    """Triton's function, under whatever other tools have wrapped around it, and an unpatched copy."""
-    for module in (compiler, triton.compiler, triton):
-        function = inspect.unwrap(require(module, "compile"))
-        if getattr(function, "__globals__", None) is vars(compiler):
-            require(module, "compile", ["src", "target", "options"])
-            copy = types.FunctionType(function.__code__, vars(compiler), "compile", function.__defaults__)
-            copy.__kwdefaults__ = function.__kwdefaults__
-            return function, copy
-    raise MissingHookPoint("another tool has replaced triton.compile")
-
-
-def stock_compile(src: Any, target: str, options: Mapping[str, Any] | None) -> Any:
-    return _compile_function()[1](src, gpu_target(target), options)
 
 
 def redirect_compile(patches: Patches, active: Active) -> None:
@@ -46,7 +27,7 @@ def redirect_compile(patches: Patches, active: Active) -> None:
 
     The function's code is replaced, not its name: programs import it by name, and each JITFunction keeps it.
     """
-    function, stock = _compile_function()
+    function, stock = compile_function()
 
     def route(src: Any, target: Any = None, options: Any = None, *more: Any, **named: Any) -> Any:
         chosen = driver.active.get_current_target() if target is None else target

@@ -4,33 +4,17 @@ Those files are named after a source that holds the device index, so each rank w
 an old one would hide the other candidates from a recording.
 """
 
-import hashlib
-import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torchext.graphs.device_index import without_index
 from torchext.hooks import triton_hook
-from torchext.job.misses import FOUND_BY_TIMING, UNTUNED
+from torchext.job.misses import Reason
+from torchext.lookup.timings import Question
 from torchext.needs import private
 from torchext.patching import Patches
-from torchext.targets.installed import local_software
 
 DESCENT = "coordinate descent compiles the configs that its timings lead to"
-_DEVICE = re.compile(r"DeviceProperties\(type='hip', index=(\d+|None),[^)]*\bcc='(gfx[0-9a-f]+)'")
-_REGISTERS = re.compile(r"(DeviceProperties\([^)]*\bregs_per_multiprocessor=)\d+")
-
-
-def on_any_device(source: str) -> str:
-    """A kernel's source, as it is for each device of its profile under each ROCm."""
-    return _REGISTERS.sub(r"\g<1>65536", _without_index(source))
-
-
-def _without_index(source: str) -> str:
-    device = _DEVICE.search(source)
-    return without_index(source, int(device[1])) if device and device[1] != "None" else source
 
 
 @dataclass(frozen=True)
@@ -40,26 +24,16 @@ class Winner:
     It is made in a compile process and pickled to the parent, which tunes, so it holds no store.
     """
 
-    kind: str
-    keys: tuple[str, ...]  # the earliest packs have the second, which holds the registers that ROCm reported
-
-    @classmethod
-    def of(cls, source: str, candidates: str, tag: str) -> "Winner | None":
-        """None unless the kernel is for an AMD GPU. Its source names the profile and the Triton build."""
-        if not (device := _DEVICE.search(source)):
-            return None
-        texts = dict.fromkeys([on_any_device(source), _without_index(source)])
-        parts = (json.dumps([text, candidates, tag, local_software().torch]) for text in texts)
-        return cls(f"tuning/{device[2]}", tuple(hashlib.sha256(each.encode()).hexdigest() for each in parts))
+    questions: list[Question]
 
     def get(self, _file: str) -> dict[str, Any] | None:
         server = triton_hook.active()
-        stored = (server.decision(self.kind, key) for key in self.keys) if server else ()
+        stored = map(server.timings.get, self.questions) if server else ()
         return next((config for config in stored if isinstance(config, dict)), None)
 
     def put(self, _file: str, config: dict[str, Any]) -> None:
         if server := triton_hook.active():
-            server.decide(self.kind, self.keys[0], config)
+            server.timings.put(self.questions[0], config)
 
 
 def has_winner(kernel: Any) -> bool:
@@ -74,8 +48,8 @@ def patch(patches: Patches) -> None:
             cache = original(inductor_meta, filename, configs_hash, *args, **kwargs)
             if cache is not None and cache.local_cache and Path(filename).is_file():
                 source = Path(filename).read_text("utf-8")
-                if winner := Winner.of(source, configs_hash, compiler_config.cache_key_tag):
-                    cache.local_cache = (winner, cache.local_cache[1])
+                if questions := Question.of_kernel(source, configs_hash, compiler_config.cache_key_tag):
+                    cache.local_cache = (Winner(questions), cache.local_cache[1])
             return cache
 
         return staticmethod(create)
@@ -95,7 +69,7 @@ def patch(patches: Patches) -> None:
         def descend(*args: Any, **kwargs: Any) -> Any:
             if (server := triton_hook.active()) is None:
                 return original(*args, **kwargs)
-            with server.missing_as(UNTUNED if server.tunes else FOUND_BY_TIMING, DESCENT):
+            with server.missing_as(Reason.UNTUNED if server.tunes else Reason.FOUND_BY_TIMING, DESCENT):
                 return original(*args, **kwargs)
 
         return descend

@@ -1,6 +1,5 @@
 """The winners of `@triton.autotune`, kept in the store. Triton times every config again in each process."""
 
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from typing import Any
 from triton.runtime import driver
 from triton.runtime.autotuner import Autotuner
 
+from torchext.lookup.timings import Question
 from torchext.patching import MOVED, Patches
 from torchext.targets.installed import triton_identity
 
@@ -17,8 +17,7 @@ from torchext.targets.installed import triton_identity
 class _Race:
     """One that is under way."""
 
-    kind: str
-    key: str
+    question: Question
     configs: Sequence[Any]
     is_decided: bool
     times: list[Any] = field(default_factory=list)
@@ -30,12 +29,12 @@ def patch(patches: Patches, active: Callable[[], Any]) -> None:
     def pruning(original: Any) -> Any:
         def prune_configs(tuner: Any, kwargs: Any, *more: Any, **named: Any) -> Any:
             configs, tuner._race = original(tuner, kwargs, *more, **named), None
-            if (server := active()) and len(configs) > 1 and (place := _place(tuner, configs, kwargs)):
-                winner = server.decision(*place)
-                tuner._race = _Race(*place, configs, is_decided=winner in range(len(configs)))
+            if (server := active()) and len(configs) > 1 and (question := _question(tuner, configs, kwargs)):
+                winner = server.timings.get(question)
+                tuner._race = _Race(question, configs, is_decided=winner in range(len(configs)))
                 if tuner._race.is_decided:
                     return [configs[winner]]
-                server.leave_untimed(f"the configs of {tuner.base_fn.__name__}")
+                server.timings.leave_open(f"the configs of {tuner.base_fn.__name__}")
             return configs
 
         return prune_configs
@@ -49,7 +48,7 @@ def patch(patches: Patches, active: Callable[[], Any]) -> None:
             if race and (server := active()):
                 race.times.append(time)
                 if len(race.times) == len(race.configs):
-                    server.decide(race.kind, race.key, race.times.index(min(race.times)))
+                    server.timings.put(race.question, race.times.index(min(race.times)))
             return time
 
         return _bench
@@ -58,8 +57,8 @@ def patch(patches: Patches, active: Callable[[], Any]) -> None:
     patches.wrap(Autotuner, "_bench", timing, needs=["config"])
 
 
-def _place(tuner: Any, configs: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, str] | None:
-    """The kind and key of its winner, if this is an AMD GPU."""
+def _question(tuner: Any, configs: Sequence[Any], kwargs: Mapping[str, Any]) -> Question | None:
+    """None unless this is an AMD GPU."""
     with suppress(*MOVED):
         gpu, function = driver.active, tuner.fn
         if (target := gpu.get_current_target()).backend != "hip":
@@ -67,11 +66,11 @@ def _place(tuner: Any, configs: Sequence[Any], kwargs: Mapping[str, Any]) -> tup
         while not hasattr(function, "cache_key"):
             function = function.fn
         arguments = {**tuner.nargs, **kwargs}
-        question = (
+        return Question.of_triton(
+            target.arch,
             [function.cache_key, triton_identity(), *map(str, configs)],
             [arguments.get(name) for name in tuner.keys],
             [str(arguments[name].dtype) for name in tuner.arg_names if hasattr(arguments.get(name), "dtype")],
             gpu.utils.get_device_properties(gpu.get_current_device())["multiprocessor_count"],
         )
-        return f"tuning/{target.arch}", hashlib.sha256(ascii(question).encode()).hexdigest()
     return None

@@ -51,10 +51,14 @@ def local_profiles() -> tuple[Profile, ...]:
 
 def profiles_of_devices(indices: Sequence[int]) -> list[Profile]:
     """Those of the GPUs that a graph uses. One that uses none is filed under the current GPU."""
+    profiles = [device_profile(index) for index in indices or [current_device()]]
+    return profiles if len(set(profiles)) > 1 else profiles[:1]
+
+
+def current_device() -> int:
     import torch
 
-    profiles = [device_profile(index) for index in indices or [torch.cuda.current_device()]]
-    return profiles if len(set(profiles)) > 1 else profiles[:1]
+    return int(torch.cuda.current_device())
 
 
 def device_profile(index: int) -> Profile:

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from torchext.graphs.key import pickler_class
-from torchext.inductor.aot_cache import loading
+from torchext.inductor.whole import OnHalf, T, loading
 from torchext.needs import private
 from torchext.patching import Patches
 
@@ -25,19 +25,20 @@ class Half:
     inputs: Sequence[Any]
     checked: Sequence[int]  # the inputs whose alignment is checked at each call
     settings: Mapping[str, Any]
-    compile: Callable[[], Any]
+    compile_it: Callable[[], Any]
 
-    def __post_init__(self) -> None:
-        self._codecache = private("_inductor.codecache")
-        self._cache = self._codecache.FxGraphCache
+    @property
+    def is_backward(self) -> bool:
+        return bool(self.settings.get("is_backward"))
 
-    def details(self, index: int | None) -> tuple[Any, Any]:
-        """Torch's account of what the code depends on, and the pickler for it. Raises if there is none."""
-        self._cache._check_can_cache(self.gm)
+    def describe(self, index: int | None, make_key: Callable[[Any, Any], T]) -> T:
+        """As for a whole graph."""
+        codecache = private("_inductor.codecache")
+        codecache.FxGraphCache._check_can_cache(self.gm)
         with Patches() as patches:
-            patches.set(self._codecache.CacheBase, "get_system", staticmethod(dict))
-            details = self._codecache.FxGraphHashDetails(self.gm, self.inputs, self.settings, self.checked)
-        return details, pickler_class(self._codecache.FxGraphCachePickler, index)(self.gm)
+            patches.set(codecache.CacheBase, "get_system", staticmethod(dict))
+            details = codecache.FxGraphHashDetails(self.gm, self.inputs, self.settings, self.checked)
+        return make_key(details, pickler_class(codecache.FxGraphCachePickler, index)(self.gm))
 
     def load(self, graph: Any) -> Any:
         constants = private("_inductor.output_code").CompiledFxGraphConstantsWithGm(self.gm).unwrap(graph)
@@ -46,9 +47,9 @@ class Half:
             graph.after_deserialization(SimpleNamespace(unwrap=lambda _: constants))
         return graph
 
-    def again(self, compiling: Callable[[Any], Any]) -> Any:
-        with compiling(self.gm):
-            return self.compile()
+    def compile(self, on_half: OnHalf) -> tuple[Any, Any]:
+        """Its function is also the result to store."""
+        return (graph := on_half(self.gm, self.is_backward, self.compile_it)), graph
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from torchext.errors import StrictMiss
-from torchext.job.misses import COMPILED_ON_THE_NODE, Miss, cure
+from torchext.job.misses import Miss, Reason
 from torchext.patching import Patches
 from torchext.sandbox.programs import Compile, compile_in, script_in
 
@@ -37,7 +37,7 @@ _thread = threading.local()
 
 def miss_of(found: Compile) -> Miss:
     detail = f"it compiles {found.inputs}; a pack holds no code for the CPU, and no extension"
-    return Miss("graph", f"that runs {found.tool}", COMPILED_ON_THE_NODE, detail)
+    return Miss("graph", f"that runs {found.tool}", Reason.COMPILED_ON_THE_NODE, detail)
 
 
 def count_compilers(patches: Patches, strict: bool) -> None:
@@ -106,7 +106,7 @@ def _count(found: list[Compile]) -> None:
         (miss := miss_of(each)).count()
         if _is_strict():
             raise StrictMiss(
-                f"{each.tool} would run: {miss.reason}", evidence=[miss.detail], hint=cure(miss, "")
+                f"{each.tool} would run: {miss.reason}", evidence=[miss.detail], hint=miss.cure()
             )
 
 

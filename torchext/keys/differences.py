@@ -1,51 +1,150 @@
-"""How two graphs' keys differ, in words that a person can act on."""
+"""How two keys differ: as data, and in one sentence for each part."""
 
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from torchext.job import misses
-from torchext.job.misses import Miss
-from torchext.keys.key import GraphKey
-from torchext.keys.options import known_choices, other_options
+from torchext.job.misses import Reason
+from torchext.keys import options
+from torchext.keys.key import FRAME, Key
+from torchext.keys.withholding import TORCHS, WITHHELD
 from torchext.targets import without_registers
 
 _MOST_NAMED = 3
 _MOST_OPTIONS = 8  # others follow from the one that was typed, and must not hide it
-_difference = partial(Miss, "graph", "")  # its caller knows the name
+_SOFTWARE = {"torch": Reason.OTHER_TORCH, "Triton": Reason.OTHER_TRITON, "Python": Reason.OTHER_PYTHON}
+_OF_INPUTS = {"dtype": Reason.OTHER_DTYPE, "shape": Reason.OTHER_SHAPE, "rest": Reason.OTHER_INPUT}
 
 
-def differences(here: GraphKey, stored: GraphKey, by_command: bool = False) -> Iterator[Miss]:
-    """The most telling difference comes first."""
-    for name, build in here.builds.items():
-        if build != stored.builds.get(name):
-            # Nothing else is comparable between two builds.
-            yield _difference(
-                misses.OTHER_SOFTWARE[name], f"{name} is {build} here, and was {stored.builds.get(name)}"
-            )
-            return
-    if here.gpu != without_registers(stored.gpu):
-        yield _difference(
-            misses.OTHER_GPU, f"built for {stored.profile} ({stored.gpu}), not {here.profile} ({here.gpu})"
+class Change(NamedTuple):
+    """One named part, with its value on each side. None stands for no value."""
+
+    part: str
+    here: str | None
+    was: str | None
+
+    def __str__(self) -> str:
+        values = [each for each in (self.here, self.was) if each is not None]
+        if not any(each.startswith("#") or WITHHELD.search(each) for each in values):
+            return f"{self.part} is {self.here or 'unset'} here, and was {self.was or 'unset'}"
+        return (
+            f"{self.part} {'is new' if self.was is None else 'is gone' if self.here is None else 'differs'}"
         )
-    # A setting such as autocast changes the graph as well, and is then the cause.
-    weights = {item.name for item in here.described if "_parameters[" in item.name}
-    is_related = here.family == stored.family or any(item.name in weights for item in stored.described)
-    if is_related and (choices := list(known_choices(here.options, stored.options, by_command))):
-        yield _difference(misses.OTHER_OPTION, "; ".join(choices))
+
+
+class Difference(NamedTuple):
+    reason: Reason
+    detail: str
+    flags: str = ""  # what the build of a factory or an hf: model must be told
+
+
+def changes(here: Mapping[str, str], stored: Mapping[str, str]) -> list[Change]:
+    return [
+        Change(name, here.get(name), stored.get(name))
+        for name in dict.fromkeys([*here, *stored])
+        if here.get(name) != stored.get(name)
+    ]
+
+
+def differences(here: Key, stored: Key) -> Iterator[Difference]:
+    """The most telling comes first."""
+    for change in changes(here.builds, stored.builds):  # nothing else is comparable between two builds
+        yield Difference(_SOFTWARE[change.part], str(change))
         return
-    options = list(other_options(here.options, stored.options))
-    if not stored.stage and (added := sorted(here.options.keys() - stored.options.keys())):
-        options = [f"an earlier torchext left {_first_few(added)} out of its key; build it again"]
+    if here.gpu != without_registers(stored.gpu):
+        detail = f"built for {stored.profile} ({stored.gpu}), not {here.profile} ({here.gpu})"
+        yield Difference(Reason.OTHER_GPU, detail)
+    # A setting such as autocast changes the graph as well, and is then the cause.
+    weights = {item.name for item in here.described if item.is_weight}
+    is_related = here.family == stored.family or any(item.name in weights for item in stored.described)
+    if is_related and (choices := list(_choices(here.options, stored.options))):
+        yield from choices
+        return
+    settings = _settings(here, stored)
+    if here.stage == FRAME and here.model != stored.model:
+        yield Difference(Reason.OTHER_SOURCE, "its code has changed")
+        return
     graph = _graph_difference(here, stored)
-    if graph and not (options and graph.reason == misses.OTHER_MODEL and _same_inputs(here, stored)):
+    is_other_model = graph is not None and graph.reason is Reason.OTHER_MODEL
+    if graph and not (
+        settings and is_other_model and (here.inputs, here.family) == (stored.inputs, stored.family)
+    ):
         yield graph
-    if options and (is_related or not graph or graph.reason != misses.OTHER_MODEL):
-        yield _difference(misses.OTHER_OPTION, _first_few(options, _MOST_OPTIONS))
+    if settings and (is_related or not is_other_model):
+        yield Difference(Reason.OTHER_OPTION, first_few(settings, _MOST_OPTIONS))
 
 
-def in_words(guards: str, key: GraphKey) -> str:
+def distance(found: Sequence[Difference]) -> tuple[bool, int, int]:
+    """For choosing the nearest stored key."""
+    is_far = any(each.reason in (Reason.OTHER_MODEL, Reason.OTHER_SOURCE) for each in found)
+    return is_far, len(found), sum(len(each.detail) for each in found)
+
+
+def _choices(here: options.Options, stored: options.Options) -> Iterator[Difference]:
+    """Those that a build has a flag for, and the precision. Each changes much else in a key."""
+    if (is_on := options.has_gradients(here)) != options.has_gradients(stored):
+        change = Change("grad mode", *(("on", "off") if is_on else ("off", "on")))
+        yield Difference(Reason.OTHER_OPTION, str(change), f"it was built with{'out' * is_on} --train")
+    for part, flag, read in (
+        ("the mode", "--mode", options.mode_of),
+        ("autocast", "--autocast", options.autocast_of),
+    ):
+        if (change := Change(part, read(here), read(stored))).here != change.was:
+            wanted = f"with {flag} {change.here}" if change.here else f"without {flag}"
+            yield Difference(Reason.OTHER_OPTION, str(change), f"build it {wanted}")
+    change = Change("torch.set_float32_matmul_precision", *map(options.precision_of, (here, stored)))
+    if change.here != change.was:
+        yield Difference(Reason.OTHER_OPTION, str(change), "make the same call in the factory")
+
+
+def _settings(here: Key, stored: Key) -> list[str]:
+    if not stored.stage and (added := sorted(here.options.keys() - stored.options.keys())):
+        return [f"an earlier torchext left {first_few(added)} out of its key; build it again"]
+    sides = ({name: TORCHS.withhold(text) for name, text in key.options.items()} for key in (here, stored))
+    found = sorted(changes(*sides))
+
+    def is_echo(name: str) -> bool:
+        return name in options.ECHOES and any(
+            other.part != name and other.part.startswith(options.ECHOES[name]) for other in found
+        )
+
+    return [str(each._replace(part=options.as_typed(each.part))) for each in found if not is_echo(each.part)]
+
+
+def _graph_difference(here: Key, stored: Key) -> Difference | None:
+    if (here.model, here.inputs) == (stored.model, stored.inputs):
+        return None
+    ours, theirs = ([item for item in key.described if item.shape] for key in (here, stored))
+    tensors = _one_sided([short_name(item.name) for item in ours], [short_name(item.name) for item in theirs])
+    calls = _one_sided(here.operations, stored.operations) if stored.operations else ""
+    if len(ours) != len(theirs):
+        return Difference(
+            Reason.OTHER_MODEL, f"it takes other tensors than the nearest stored graph: {tensors}"
+        )
+    if here.family != stored.family and (tensors or not any(item.is_weight for item in ours)):
+        evidence = "; ".join(filter(None, [calls, tensors]))
+        detail = f"no stored graph calls the same operations{evidence and ': '}{evidence}"
+        return Difference(Reason.OTHER_MODEL, detail)
+    for field, reason in _OF_INPUTS.items():
+        for mine, its in zip(ours, theirs, strict=True):
+            if (value := getattr(mine, field)) != (was := getattr(its, field)):
+                other = "was" if mine.name == its.name else f"{short_name(its.name)}, in its place, was"
+                return Difference(
+                    Reason.OTHER_MODEL if mine.is_weight and field == "shape" else reason,
+                    f"{short_name(mine.name)} is {value} here, and {other} {was}",
+                )
+    if here.model == stored.model:
+        return Difference(
+            Reason.OTHER_INPUT, "an input that is no tensor differs, or what kind of tensor one is"
+        )
+    detail = "it computes something else than the stored graph with the same inputs"
+    return Difference(
+        Reason.OTHER_MODEL, f"{detail}: {calls or tensors or 'an argument or a constant differs'}"
+    )
+
+
+def in_words(guards: str, key: Key) -> str:
     """Guards number the graph's symbolic sizes; this names them."""
     sizes = {
         f"L['t{n}']": item.name for n, item in enumerate(i for i in key.described if i.dtype == "SymInt")
@@ -54,58 +153,16 @@ def in_words(guards: str, key: GraphKey) -> str:
     return textwrap.shorten(named, 400)
 
 
-def _graph_difference(here: GraphKey, stored: GraphKey) -> Miss | None:
-    if (here.model, here.inputs) == (stored.model, stored.inputs):
-        return None
-    ours, theirs = ([item for item in key.described if item.shape] for key in (here, stored))
-    tensors = _one_sided([short_name(item.name) for item in ours], [short_name(item.name) for item in theirs])
-    calls = _one_sided(here.operations, stored.operations) if stored.operations else ""
-    if len(ours) != len(theirs):
-        return _difference(
-            misses.OTHER_MODEL, f"it takes other tensors than the nearest stored graph: {tensors}"
-        )
-    if here.family != stored.family and (tensors or not any("_parameters[" in item.name for item in ours)):
-        evidence = "; ".join(filter(None, [calls, tensors]))
-        return _difference(
-            misses.OTHER_MODEL, f"no stored graph calls the same operations{evidence and ': '}{evidence}"
-        )
-    for field, reason in (
-        ("dtype", misses.OTHER_DTYPE),
-        ("shape", misses.OTHER_SHAPE),
-        ("rest", misses.OTHER_INPUT),
-    ):
-        for mine, its in zip(ours, theirs, strict=True):
-            if (value := getattr(mine, field)) != (was := getattr(its, field)):
-                is_weight = "_parameters[" in mine.name and field == "shape"
-                other = "was" if mine.name == its.name else f"{short_name(its.name)}, in its place, was"
-                return _difference(
-                    misses.OTHER_MODEL if is_weight else reason,
-                    f"{short_name(mine.name)} is {value} here, and {other} {was}",
-                )
-    if here.model == stored.model:
-        return _difference(
-            misses.OTHER_INPUT, "an input that is no tensor differs, or what kind of tensor one is"
-        )
-    detail = "it computes something else than the stored graph with the same inputs"
-    return _difference(
-        misses.OTHER_MODEL, f"{detail}: {calls or tensors or 'an argument or a constant differs'}"
-    )
-
-
 def short_name(name: str) -> str:
     return re.sub(r"\._(modules|parameters|buffers)", "", name)
+
+
+def first_few(found: Iterable[object], most: int = _MOST_NAMED, between: str = ", ") -> str:
+    items = [*map(str, found)]
+    return between.join(items[:most] + ([f"and {len(items) - most} more"] if items[most:] else []))
 
 
 def _one_sided(here: Sequence[str], stored: Sequence[str]) -> str:
     sides = {"only here": (here, set(stored)), "only there": (stored, set(here))}
     found = {where: [name for name in ours if name not in theirs] for where, (ours, theirs) in sides.items()}
-    return "; ".join(f"{_first_few(names)} {where}" for where, names in found.items() if names)
-
-
-def _first_few(items: list[str], most: int = _MOST_NAMED) -> str:
-    more = [f"and {len(items) - most} more"] if len(items) > most else []
-    return ", ".join(items[:most] + more)
-
-
-def _same_inputs(here: GraphKey, stored: GraphKey) -> bool:
-    return here.inputs == stored.inputs and here.family == stored.family
+    return "; ".join(f"{first_few(names)} {where}" for where, names in found.items() if names)

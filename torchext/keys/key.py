@@ -1,15 +1,21 @@
-"""A graph's key as plain data, which the first line of its entry holds. Reading that needs no torch."""
+"""The key of a graph or a frame, in named parts. The first line of its entry holds it."""
 
-import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from torchext.keys.values import hash_of
 from torchext.keys.withholding import TORCHS, WITHHELD, Words, digest_of
 
 ANNOTATION = "the annotation "  # begins an option's name, and a program chooses the rest
+FRAME, GRAPH, FORWARD, BACKWARD, VLLM = "frame", "graph", "forward", "backward", "vllm"  # the stages
+EDITIONS = {FRAME: 3, GRAPH: 2, FORWARD: 2, BACKWARD: 2, VLLM: 2}  # of the keys that are made today
+_WHAT = {
+    FRAME: "a frame of this function",
+    FORWARD: "a lowered forward graph",
+    BACKWARD: "a lowered backward graph",
+}
 
 
 class Input(NamedTuple):
@@ -20,9 +26,13 @@ class Input(NamedTuple):
     shape: str
     rest: str
 
+    @property
+    def is_weight(self) -> bool:
+        return "_parameters[" in self.name
+
 
 @dataclass(frozen=True)
-class GraphKey:
+class Key:
     family: str  # shared by the graphs that call the same operations: the near misses
     model: str
     inputs: str
@@ -32,12 +42,10 @@ class GraphKey:
     # The rest explain a miss, and are not part of the digest.
     profile: str
     described: Sequence[Input]
-    stage: str = (
-        ""  # "frame", "graph", "vllm", or if lowered "forward" or "backward"; the first packs have none
-    )
+    stage: str = ""  # the first release has none
     operations: Sequence[str] = ()
     unaided: Sequence[str] = ()  # the options that the first packs' keys can do without
-    edition: int = 1  # see `released_keys`
+    edition: int = 1
     shared: Sequence[Sequence[int]] = ()  # the sets of inputs that have one storage
     clear_digest: str = ""  # from before its strings were withheld; earlier entries have those in clear
 
@@ -50,7 +58,11 @@ class GraphKey:
         """How the store's keys for this graph begin."""
         return self.family + self.digest[:16]
 
-    def withheld(self, words: Words) -> "GraphKey":
+    @property
+    def what(self) -> str:
+        return _WHAT.get(self.stage, "a graph")
+
+    def withheld(self, words: Words) -> "Key":
         """As it is stored."""
 
         def shown(name: str) -> str:
@@ -66,9 +78,5 @@ class GraphKey:
         return asdict(self)
 
     @classmethod
-    def from_json(cls, document: Mapping[str, Any]) -> "GraphKey":
+    def from_json(cls, document: Mapping[str, Any]) -> "Key":
         return cls(**{**document, "described": [Input(*item) for item in document["described"]]})
-
-
-def hash_of(document: Any) -> str:
-    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()

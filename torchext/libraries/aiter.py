@@ -8,7 +8,7 @@ from typing import Any
 
 from torchext.gpu import operators
 from torchext.gpu.worker import Worker
-from torchext.job.misses import COMPILED_ON_THE_NODE, Miss
+from torchext.job.misses import Miss, Reason
 from torchext.patching import Patches
 
 
@@ -19,7 +19,7 @@ def _count_unless_built(core: Any, name: str) -> None:
     targets = core._so_offload_archs(spec.origin) if spec and hasattr(core, "_so_offload_archs") else ()
     if spec is None or (targets and Worker.current.profile.target not in targets):
         detail = "AITER builds it with hipcc, as the image lacks it for this GPU; a pack holds none"
-        Miss("kernel", name, COMPILED_ON_THE_NODE, detail).count()
+        Miss("kernel", name, Reason.COMPILED_ON_THE_NODE, detail).count()
 
 
 def join(patches: Patches) -> None:

@@ -5,8 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from torchext._imports import when_imported
-from torchext.lookup.log import GraphLog
-from torchext.lookup.role import Role
+from torchext.lookup.role import GraphLog, Role
 from torchext.patching import Patches
 
 _patches = Patches()

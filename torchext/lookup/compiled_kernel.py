@@ -1,11 +1,14 @@
-"""A slice, dressed as the `CompiledKernel` that Triton's and Inductor's own launchers take."""
+"""The `CompiledKernel` that Triton's and Inductor's launchers take: made of a slice, or by stock Triton."""
 
 import dis
 import functools
 import hashlib
+import inspect
 import json
 import os
+import types
 from collections import namedtuple
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -21,7 +24,7 @@ from torchext.compiler.recipe import Recipe
 from torchext.compiler.request import KernelRequest
 from torchext.errors import BuildError
 from torchext.job.journal import warn_once
-from torchext.patching import probing
+from torchext.patching import MissingHookPoint, probing, require
 from torchext.store import Store
 from torchext.store.entry import RECIPES
 
@@ -153,3 +156,20 @@ def _holds(path: str, code: bytes) -> bool:
             return file.read(len(code) + 1) == code
     except OSError:
         return False
+
+
+@functools.cache
+def compile_function() -> tuple[Any, Any]:
+    """Triton's function, under whatever other tools have wrapped around it, and an unpatched copy."""
+    for module in (compiler, triton.compiler, triton):
+        function = inspect.unwrap(require(module, "compile"))
+        if getattr(function, "__globals__", None) is vars(compiler):
+            require(module, "compile", ["src", "target", "options"])
+            copy = types.FunctionType(function.__code__, vars(compiler), "compile", function.__defaults__)
+            copy.__kwdefaults__ = function.__kwdefaults__
+            return function, copy
+    raise MissingHookPoint("another tool has replaced triton.compile")
+
+
+def stock_compile(src: Any, target: str, options: Mapping[str, Any] | None) -> Any:
+    return compile_function()[1](src, gpu_target(target), options)

@@ -1,7 +1,6 @@
-"""Answers one `triton.compile` for an AMD target: from the store, or by building this GPU's slice."""
+"""The look-up of a kernel: one `triton.compile` is answered from the store, or this GPU's slice is built."""
 
 import functools
-import json
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,13 +17,14 @@ from torchext.compiler.ensuring import ensure, without_stale
 from torchext.compiler.recipe import Recipe
 from torchext.compiler.request import GENERATED, KernelRequest, Unservable
 from torchext.errors import BundleError, StrictMiss, UnsupportedError
-from torchext.hooks.triton_patches import stock_compile
 from torchext.job import queue, stats
 from torchext.job.journal import note_miss, warn_once
-from torchext.job.misses import LEFT_TO_TRITON, Miss, cure
+from torchext.job.misses import Miss, Reason
+from torchext.keys.differences import Difference
 from torchext.lookup import kernel_misses
-from torchext.lookup.compiled_kernel import compiled_kernel
+from torchext.lookup.compiled_kernel import compiled_kernel, stock_compile
 from torchext.lookup.equivalents import equivalent_keys
+from torchext.lookup.timings import Timings
 from torchext.patching import MOVED
 from torchext.store import Cache, Store
 from torchext.store.entry import KERNELS
@@ -46,27 +46,16 @@ class KernelServer:
         codegen: Codegen | str | None = None,
     ) -> None:
         self.store = store
+        self.timings = Timings(store)
         self.strict = strict
         self.fleet = tuple(fleet)
         self._codegen = codegen
         self.tunes = not self.is_recorder and settings.flag(settings.TUNE)  # it takes no untimed graph
 
-    def decision(self, kind: str, key: str) -> Any:
-        """What a GPU of this profile found by timing, or None."""
-        with suppress(ValueError):
-            return json.loads(self.store.get(kind, key) or b"null")
-        return None
-
-    def decide(self, kind: str, key: str, result: object) -> None:
-        self.store.cache.put(kind, key, json.dumps(result, sort_keys=True).encode())
-
-    def leave_untimed(self, what: str) -> None:
-        """For a build's report."""
-
     @contextmanager
-    def missing_as(self, reason: str, detail: str) -> Iterator[None]:
+    def missing_as(self, reason: Reason, detail: str) -> Iterator[None]:
         """For a caller that knows why this thread's kernels may be absent."""
-        self._thread.why = reason, detail
+        self._thread.why = Difference(reason, detail)
         try:
             yield
         finally:
@@ -85,23 +74,22 @@ class KernelServer:
         if hasattr(src, "fn") and not str(src.fn.__module__).startswith(GENERATED):
             src.hash()
         try:
-            return self._serve(src, processor, options)
+            return self.look_up(src, processor, options)
         except Unservable as reason:
-            self._miss(name, processor, LEFT_TO_TRITON, reason.message)
+            self._miss(name, processor, Reason.LEFT_TO_TRITON, reason.message)
             return _compile_as_usual(src, processor, options)
         except MOVED as error:
             cause = f"{type(error).__name__}: {error}"
         # If the mistake is the caller's, Triton raises it too, and nothing is counted.
         kernel = None if self.strict else _compile_as_usual(src, processor, options)
-        self._miss(name, processor, LEFT_TO_TRITON, cause)
+        self._miss(name, processor, Reason.LEFT_TO_TRITON, cause)
         warn_once(f"this Triton cannot be served, so it compiles as usual: {cause}")
         return kernel
 
-    def _serve(self, src: Any, target: str, options: Mapping[str, Any] | None) -> Any:
-        """The stages of a node's look-up of a kernel."""
+    def look_up(self, src: Any, target: str, options: Mapping[str, Any] | None) -> Any:
         started = time.perf_counter()
         request = KernelRequest(src, target, options)
-        key, stored = self.look_up(request)
+        key, stored = self.find(request)
         self._count(request, stored)
         bundle = stored or self._build(request)
         if bundle is None or (built := bundle.select(target)) is None:
@@ -120,15 +108,15 @@ class KernelServer:
             why = getattr(self._thread, "why", None) or kernel_misses.explain(
                 request.identity, target, self.store
             )
-            self._miss(name, target, *why)
+            self._miss(name, target, why.reason, why.detail)
             note_miss(request.identity.key)
             kernel_misses.warn_of_changing_constants(name, request.constants)
         elif target in stored.rejections and not request.trace.error:
-            self._miss(name, target, LEFT_TO_TRITON, "it was refused when it was built")
+            self._miss(name, target, Reason.LEFT_TO_TRITON, "it was refused when it was built")
         else:
             stats.count_hit("kernel", name)
 
-    def look_up(self, request: KernelRequest) -> tuple[str, Bundle | None]:
+    def find(self, request: KernelRequest) -> tuple[str, Bundle | None]:
         wanted, target = request.identity, request.target
         for key in chain([wanted.key], equivalent_keys(request, self.store)):
             if bundle := self._answer(key, target, wanted.options):
@@ -142,13 +130,13 @@ class KernelServer:
                     return bundle
         return None
 
-    def _miss(self, name: str, target: str, reason: str, detail: str) -> None:
+    def _miss(self, name: str, target: str, reason: Reason, detail: str) -> None:
         (miss := Miss("kernel", name, reason, detail)).count()
         if self.strict:
             raise StrictMiss(
                 f"{name} is not prebuilt for this GPU ({target}): {reason}",
                 evidence=[detail],
-                hint=cure(miss, target, self.store.has_command),
+                hint=miss.cure(target),
             )
 
     @stats.count_seconds("kernel")

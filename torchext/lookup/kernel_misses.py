@@ -9,16 +9,8 @@ from torchext.bundle import Bundle
 from torchext.compiler.recipe import SAME_BUT_OPTIONS, SAME_NAME, Identity, Recipe
 from torchext.errors import BundleError, PackError
 from torchext.job.journal import warn_once, was_missed
-from torchext.job.misses import (
-    DAMAGED,
-    FLUSHES_DENORMALS,
-    NEVER_SEEN,
-    NO_SUCH_TARGET,
-    OTHER_OPTION,
-    OTHER_SOURCE,
-    OTHER_SPECIALISATION,
-    OTHER_TRITON_BUILD,
-)
+from torchext.job.misses import Reason
+from torchext.keys.differences import Change, Difference, changes, first_few
 from torchext.keys.withholding import TORCHS, digested
 from torchext.store import Store
 from torchext.store.entry import KERNELS, RECIPES
@@ -42,31 +34,28 @@ def warn_of_changing_constants(name: str, constants: Mapping[str, Any]) -> None:
                 )
 
 
-def explain(wanted: Identity, target: str, store: Store) -> tuple[str, str]:
-    """The reason and its evidence."""
+def explain(wanted: Identity, target: str, store: Store) -> Difference:
     if store.was_damaged(KERNELS, wanted.key):
-        return DAMAGED, "its entry failed its checksum"
+        return Difference(Reason.DAMAGED, "its entry failed its checksum")
     present: set[str] = set()
     for data in store.find(KERNELS, wanted.key):
         try:
             present.update(Bundle.from_bytes(data).answered)
         except BundleError as error:
-            return DAMAGED, error.message
+            return Difference(Reason.DAMAGED, error.message)
     if target in present:  # and yet it was not served
-        return FLUSHES_DENORMALS, "an earlier torchext had clang flush them, and this Triton does not"
+        detail = "an earlier torchext had clang flush them, and this Triton does not"
+        return Difference(Reason.FLUSHES_DENORMALS, detail)
     if present:
-        return (
-            NO_SUCH_TARGET,
-            f"this GPU is {target}, and the kernel is built for {', '.join(sorted(present))}",
-        )
+        detail = f"this GPU is {target}, and the kernel is built for {', '.join(sorted(present))}"
+        return Difference(Reason.NO_SUCH_TARGET, detail)
     for digits in (SAME_BUT_OPTIONS, SAME_NAME):
         if namesakes := list(islice(_neighbours(wanted, digits, store), _COMPARED)):
-            _, reason, detail = min(_compare(wanted, other) for other in namesakes)
-            return reason, detail
+            return min(_compare(wanted, other) for other in namesakes)[1]
     for pack in store.packs:
         if (theirs := pack.manifest.software.triton) and theirs != wanted.triton:
-            return OTHER_TRITON_BUILD, f"{wanted.triton} here, {theirs} in {pack.name}"
-    return NEVER_SEEN, ""
+            return Difference(Reason.OTHER_TRITON_BUILD, f"{wanted.triton} here, {theirs} in {pack.name}")
+    return Difference(Reason.NEVER_SEEN, "")
 
 
 def _neighbours(wanted: Identity, digits: int, store: Store) -> Iterator[Identity]:
@@ -76,25 +65,27 @@ def _neighbours(wanted: Identity, digits: int, store: Store) -> Iterator[Identit
                 yield Recipe.from_bytes(data).identity
 
 
-def _compare(wanted: Identity, other: Identity) -> tuple[tuple[int, int], str, str]:
-    """How far apart the two are, for choosing the nearest, then the reason and the evidence."""
+def _compare(wanted: Identity, other: Identity) -> tuple[tuple[int, int], Difference]:
+    """With how far apart the two are, for choosing the nearest."""
     if wanted.triton != other.triton:
-        return (3, 0), OTHER_TRITON_BUILD, f"{wanted.triton} here, {other.triton} when it was built"
+        detail = f"{wanted.triton} here, {other.triton} when it was built"
+        return (3, 0), Difference(Reason.OTHER_TRITON_BUILD, detail)
     if wanted.source != other.source:
-        return (2, 0), OTHER_SOURCE, "its code, a callee or a value that it reads has changed"
-    arguments = _differences(wanted.specialisation, other.specialisation)
-    options = _differences({**wanted.variables, **wanted.options}, {**other.variables, **other.options})
-    changes = arguments + options
-    detail = "; ".join(changes[:_SHOWN]) + (f"; {len(changes) - _SHOWN} more" if changes[_SHOWN:] else "")
-    return (bool(arguments), len(changes)), OTHER_SPECIALISATION if arguments else OTHER_OPTION, detail
+        return (2, 0), Difference(
+            Reason.OTHER_SOURCE, "its code, a callee or a value that it reads has changed"
+        )
+    arguments = _changes(wanted.specialisation, other.specialisation)
+    found = arguments + _changes({**wanted.variables, **wanted.options}, {**other.variables, **other.options})
+    reason = Reason.OTHER_SPECIALISATION if arguments else Reason.OTHER_OPTION
+    return (bool(arguments), len(found)), Difference(reason, first_few(found, _SHOWN, "; "))
 
 
-def _differences(here: Mapping[str, Any], there: Mapping[str, Any]) -> list[str]:
+def _changes(here: Mapping[str, Any], there: Mapping[str, Any]) -> list[Change]:
     def shown(value: Any) -> str:
         return "the default" if value is None else TORCHS.shown(str(value))[:80]
 
-    return [
-        f"{name} is {shown(here.get(name))} here, and was {shown(there.get(name))}"
-        for name in dict.fromkeys([*here, *there])
-        if digested(str(here.get(name))) != digested(str(there.get(name)))
-    ]
+    sides = (
+        {name: digested(str(value)) for name, value in each.items() if value is not None}
+        for each in (here, there)
+    )
+    return [Change(name, shown(here.get(name)), shown(there.get(name))) for name, *_ in changes(*sides)]

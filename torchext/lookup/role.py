@@ -1,20 +1,35 @@
-"""How a build and the gate differ from a node. All else is the same code."""
+"""Who asks for a graph: a node, a build or the gate. All run the same code, and differ only in this."""
 
-from enum import Enum
-from typing import NamedTuple
-
-
-class _Policy(NamedTuple):
-    stores: bool  # a graph that was compiled goes to the cache
-    runs_backward: bool  # so that of a lowered graph can wait until it is called, as under stock Inductor
-    elsewhere: bool  # the code is for other machines, whose threads are not known
-    forgives: bool  # a torch that cannot store graphs is a warning
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from enum import Enum, auto
 
 
 class Role(Enum):
-    NODE = _Policy(stores=True, runs_backward=True, elsewhere=False, forgives=True)
-    # Each start must hit by itself.
-    VERIFY = _Policy(stores=False, runs_backward=True, elsewhere=False, forgives=False)
-    BUILD = _Policy(stores=True, runs_backward=True, elsewhere=True, forgives=False)
-    # A build of kernels alone: no node's Dynamo will present a snapshot under the same key.
-    FORECAST = _Policy(stores=False, runs_backward=False, elsewhere=True, forgives=False)
+    NODE = auto()
+    VERIFY = auto()
+    BUILD = auto()
+    FORECAST = auto()  # a build of kernels alone, which never calls what it compiles
+
+    @property
+    def stores(self) -> bool:
+        """At the gate each start must hit by itself, and no node's Dynamo would give a forecast's key."""
+        return self in (Role.NODE, Role.BUILD)
+
+    @property
+    def is_for_others(self) -> bool:
+        """Whether its code is for other machines, whose threads and timings are not known."""
+        return self in (Role.BUILD, Role.FORECAST)
+
+
+@dataclass
+class GraphLog:
+    """What a build hears of its graphs."""
+
+    guessed_timings: Callable[[], int] = lambda: 0  # how many a virtual GPU has made up so far
+    watching: Callable[[], AbstractContextManager[object]] = nullcontext  # around work outside Dynamo
+    any_size: bool = False  # whether dynamic graphs are to serve a node's first input too
+    entries: list[tuple[str, str]] = field(default_factory=list)  # kind and key of each one used or written
+    refusals: list[str] = field(default_factory=list)  # for each graph that is not stored, why
+    traced: Callable[[str], object] = lambda _: None  # hears why a frame is not stored

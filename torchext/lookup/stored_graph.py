@@ -1,157 +1,186 @@
-"""One graph, or one half of a lowered one, and its entry: a look-up, then a load or a compile and a save."""
+"""The steps of a look-up, for a whole graph and for a lowered half alike."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from torchext.compiler.fingerprint import Opaque
-from torchext.graphs import groups, storages
-from torchext.graphs.cache import Hit, find
+from torchext.graphs import groups, inspection, storages
 from torchext.graphs.dependencies import Dependencies
 from torchext.graphs.entry import Entry, Unstorable
 from torchext.graphs.guards import Guards
-from torchext.graphs.key import Place, make_key
+from torchext.graphs.key import make_key
 from torchext.graphs.layouts import LayoutCalls
-from torchext.graphs.misses import graph_miss, is_fault_of_gpu
-from torchext.graphs.outside import OutsideStrings
 from torchext.graphs.structure import users_text
 from torchext.inductor import fresh
-from torchext.inductor.decisions import Decisions
+from torchext.inductor.lowered import Half
+from torchext.inductor.whole import Whole
 from torchext.job import journal
-from torchext.job.misses import DAMAGED, NOT_AS_FRESH, NOT_COMPARED, UNSTORABLE, UNTUNED, Miss
+from torchext.job.misses import NOT_COMPARED, Miss, Reason
 from torchext.job.stats import count_seconds
-from torchext.keys.key import GraphKey
-from torchext.lookup.earlier import first_edition, may_be_wrong, released_key
-from torchext.lookup.log import GraphLog
-from torchext.lookup.outcome import Outcome
+from torchext.keys.differences import Difference
+from torchext.keys.key import Key
+from torchext.keys.values import Opaque
+from torchext.lookup import earlier
+from torchext.lookup.checks import check_graph, damaged
+from torchext.lookup.decisions import Decisions
+from torchext.lookup.entries import Entries, Hit
+from torchext.lookup.request import Request
 from torchext.lookup.role import Role
 from torchext.patching import Patches
 
-if TYPE_CHECKING:
-    from torchext.lookup.kernel import KernelServer
 
+class StoredGraph(ExitStack):
+    """While it is open, it watches what the compilers ask. A half has the `whole` that it was made of."""
 
-class StoredGraph(Outcome):
+    key: Key | None = None
+    miss: Difference  # once `find` or `load` has failed
+    is_opaque = False  # it has no key, but its halves may have
+
     def __init__(
-        self,
-        name: str,
-        gm: Any,
-        place: Place,
-        server: "KernelServer",
-        role: Role,
-        log: GraphLog,
-        is_stock: bool,
-        outside: OutsideStrings,
+        self, request: Request, graph: Whole | Half, gm: Any, whole: "StoredGraph | None" = None
     ) -> None:
-        place = place._replace(groups=groups.names_in(gm))
-        super().__init__(name, place, server, role, log, is_stock, outside.words)
-        self._outside, self.compares = outside, role is Role.VERIFY
-        self._ranks: set[str] = set()
-        self._released: Callable[[], GraphKey | None] = lambda: None
-        self._quoted: list[str] = []
-        self.layouts, self.dependencies = LayoutCalls(), Dependencies()
+        super().__init__()
+        server, role = request.server, request.role
+        self._request, self._graph, self._gm, self._role = request, graph, gm, role
+        is_backward = isinstance(graph, Half) and graph.is_backward
+        name = f"the backward of {request.name}" if is_backward else request.name
+        place = request.place._replace(groups=groups.names_in(gm))
+        self.entries = Entries(name, place, server, role, request.log, request.outside.words)
+        self._names = inspection.lowered_names(gm, request.input_names) if whole else request.input_names
+        self._nearest: Difference | None = whole._nearest if whole else None  # why the whole missed
+        self._layouts, self._dependencies, self._is_tracing = LayoutCalls(), Dependencies(), False
+        self._ranks, self._quoted = set[str](), list[str]()
         # Under strict, what is compiled must have the kernels that were built.
-        times = role is Role.NODE and (self.as_stock or not server.strict)
-        self.decisions = Decisions(server, place, times)
-        # What the look-up came to. A fault of the GPU is kept, since torch would take it for a miss.
-        self.found: Hit | Miss | Exception = graph_miss(
-            UNSTORABLE, "torch did not get as far as looking it up"
-        )
+        self.decisions = Decisions(server.timings, place, times=role is Role.NODE and not server.strict)
+        self.callback(self.decisions.name_open)
+        self.callback(self._dependencies.stop_trace)
+        self.enter_context(groups.watching_ranks(place.groups, self._ranks))
+        if whole:
+            self.decisions.untimed |= whole.decisions.untimed
+        else:
+            self.decisions.pad(self.enter_context(Patches()))
 
-    def make_key(self, details: Any, pickler: Any, names: Sequence[str]) -> str:
-        gm, inputs = details.gm, details.example_inputs
-        pickler.guarded = {str(each) for each in inputs if isinstance(each, torch.SymInt)}
-        with self.dependencies.accounting():
-            self._key = key = make_key(details, pickler.dumps, self._place, names)
-        self.guards = Guards(gm, inputs)
-        self._doubts = partial(may_be_wrong, gm, inputs, self.guards.has_floats)
-        self._earlier = earlier = cache(lambda: first_edition(details, pickler, self._place, names))
-        if key.stage == "graph":
-            self._released = cache(lambda: released_key(earlier(), details, pickler, self._place.device))
-        return key.digest
-
-    def look_up(self) -> Any:
-        """The stored result, or None."""
-        assert self._key is not None
+    def find(self) -> Hit | Difference:
         try:
-            self.found = find(
-                self._server.store,
-                self._key,
-                self._earlier,
-                self._released,
-                self._place,
-                self.guards.hold,
-                self._doubts,
-            )
+            self.key = key = self._graph.describe(self.entries.place.device, self._make_key)
         except Exception as error:
-            self.found = error if is_fault_of_gpu(error) else self.found
-            raise
-        if isinstance(self.found, Hit) and self.found.entry and self._can_do_better(self.found.entry):
-            self.found = graph_miss(UNTUNED, "it was built with decisions left open")
-        return self.found.result if isinstance(self.found, Hit) else None
+            self.miss, self.is_opaque = self._unstorable(error), not isinstance(error, Unstorable)
+            return self.miss
+        check = partial(check_graph, key, self.entries.place, self._guards.hold, self._doubts)
+        found = self.entries.find(key, check, self._first_keys)
+        if isinstance(found, Hit) and self._can_do_better(found.entry):
+            found = Difference(Reason.UNTUNED, "it was built with decisions left open")
+        if not isinstance(found, Hit):
+            self.miss = (found.reason is Reason.NEVER_SEEN and self._nearest) or found
+        return found
+
+    def _make_key(self, details: Any, pickler: Any) -> Key:
+        gm, inputs, place = details.gm, details.example_inputs, self.entries.place
+        with self._dependencies.accounting():
+            key = make_key(details, pickler, place, self._names)
+        self._guards = Guards(gm, inputs)
+        self._doubts = partial(earlier.may_be_wrong, gm, inputs, self._guards.has_floats)
+        self._first_keys: Callable[[], Sequence[Key]] = cache(
+            partial(earlier.first_keys, key, details, pickler, place, self._names)
+        )
+        return key
 
     def _can_do_better(self, entry: Entry) -> bool:
-        if self._server.tunes:  # a lowered graph has been padded by now, and earlier entries do not say
+        if (
+            self._request.server.tunes
+        ):  # a lowered graph has been padded by now, and earlier entries do not say
             return entry.untimed != {}
-        known = (self._server.store.get(self.decisions.kind, key) for key in entry.untimed or ())
-        return self._policy.elsewhere and any(known)
+        return self._role.is_for_others and self.decisions.has_answer_to(entry.untimed or ())
 
-    def beyond_its_key(self) -> Exception | None:
-        """Once AOTAutograd has traced it: what that took from elsewhere, and no node could check."""
-        assert self._key is not None
+    def load(self, hit: Hit) -> Any:
+        """None if it does not load. The gate also compiles it afresh, and compares the code."""
+        is_gate = self._role is Role.VERIFY
         try:
-            self.dependencies.check_trace()
-        except Opaque as error:
-            return error
-        metadata = torch._guards.TracingContext.get().fw_metadata
-        if metadata and storages.matters(self._key, metadata):
-            return Opaque("the storage that its inputs share")
-        return Opaque(what) if (what := self.guards.beyond_a_node()) else None
-
-    def name_untimed(self) -> None:
-        stored = self.entry.untimed if self.entry else None
-        for what in {**self.decisions.untimed, **(stored or {})}.values():
-            self._server.leave_untimed(what)
-
-    def load(self, load: Callable[[], Any]) -> Any:
-        hit = self.found
-        assert isinstance(hit, Hit)
-        try:
-            if self.compares:
-                hit.result.guards_expr = None  # or torch adopts them
-            else:
+            if not is_gate:
                 self._adopt_guards(hit)
-            compiled = load()
+            hit.result.guards_expr = None if is_gate else hit.result.guards_expr  # or torch adopts them
+            loaded = self._graph.load(hit.result)
         except Exception as error:
-            detail = f"its entry does not load: {type(error).__name__}: {error}"
-            self.found = error if is_fault_of_gpu(error) else graph_miss(DAMAGED, detail)
-            raise
-        self.count_hit(hit.name)
-        self.entry = hit.entry
-        return compiled
+            self.miss = damaged("does not load", error)
+            return None
+        self.entries.count_hit(hit)
+        if is_gate:
+            self._compare(hit)
+            self._adopt_guards(hit)  # only now, or Inductor would know more of the sizes than in the build
+        self.decisions.untimed |= hit.entry.untimed or {}
+        return loaded
 
     def _adopt_guards(self, hit: Hit) -> None:
-        if hit.entry and hit.entry.guards:
-            self.guards.adopt(hit.entry.guards)
+        if hit.entry.guards:
+            self._guards.adopt(hit.entry.guards)
 
-    def watching_ranks(self) -> AbstractContextManager[None]:
-        """Around all that happens to the graph once it has its key."""
-        return groups.watching_ranks(self._place.groups, self._ranks)
+    def _compare(self, hit: Hit) -> None:
+        """Other sizes, a real GPU's answers and timings change the code by right."""
+        entry, log, name = hit.entry, self._request.log, self.entries.name
+        if entry.hints != self._guards.hints:
+            journal.write(NOT_COMPARED, name)
+            return
+
+        def afresh(gm: Any, _: bool, compile_it: Callable[[], Any]) -> Any:
+            with (
+                self._settings(gm, any_threads=torch._inductor.config.cpp.threads < 1),
+                fresh.without_kernels(),
+            ):
+                return compile_it()
+
+        timings, stored = log.guessed_timings(), fresh.code_of(hit.result)
+        try:
+            _, result = self._graph.compile(afresh)
+            difference = fresh.first_difference(stored, fresh.code_of(result), self.entries.words.shown)
+            is_alike = self._guards.hints == [] or self._guards.expression() == entry.guards
+        except Exception as error:
+            difference, is_alike = f"a fresh compile raises {type(error).__name__}", True
+        is_alike &= timings == log.guessed_timings() and {*self.decisions.untimed} == {*(entry.untimed or ())}
+        if difference and is_alike:
+            Miss("graph", name, Reason.NOT_AS_FRESH, difference).count()
+        elif difference:
+            journal.write(NOT_COMPARED, name)
+
+    def prepare_to_compile(self) -> None:
+        """Before AOTAutograd traces a whole graph."""
+        if not self._request.server.strict:
+            self._request.before_compile()
+            self._layouts.add_attention(self._gm)
+        if self.key:
+            self._request.start_compile_processes()
+            self._dependencies.start_trace(self._gm)
+            self._is_tracing = True
+
+    def went_beyond_its_key(self) -> bool:
+        """Ends that trace, and tells whether it took something from elsewhere that no node could check."""
+        was_tracing, self._is_tracing = self._is_tracing, False
+        if not (was_tracing and self.key):
+            return False
+        try:
+            self._dependencies.check_trace()
+        except Opaque:
+            is_beyond = True
+        else:
+            metadata = torch._guards.TracingContext.get().fw_metadata
+            is_beyond = bool(
+                (metadata and storages.matters(self.key, metadata)) or self._guards.beyond_a_node()
+            )
+        if is_beyond and self.miss.reason is not Reason.NEVER_SEEN:
+            self._nearest = self.miss
+        return is_beyond
 
     @contextmanager
     def compiling(self, gm: Any) -> Iterator[None]:
         """Around Inductor's work on `gm`. Under `strict` it raises."""
-        if isinstance(self.found, Exception):
-            raise self.found
-        if isinstance(self.found, Miss):
-            self.count_miss(self.found)
+        self._request.missed = True
+        self.entries.count_miss(self.miss)
         with (
             count_seconds("graph"),
-            self.layouts.record_layouts(),
+            self._layouts.record_layouts(),
             self._settings(gm, self._is_for_any_threads()),
         ):
             self._quoted += users_text(gm)
@@ -159,69 +188,40 @@ class StoredGraph(Outcome):
 
     @contextmanager
     def _settings(self, gm: Any, any_threads: bool) -> Iterator[None]:
-        self._outside.take_from(gm)
+        self._request.outside.take_from(gm)
         threads = {"cpp.dynamic_threads": True} if any_threads else {}
-        with self.dependencies.compiling(gm), torch._inductor.config.patch(threads), Patches() as patches:
+        with self._dependencies.compiling(gm), torch._inductor.config.patch(threads), Patches() as patches:
             self.decisions.choose(patches)
             yield
 
-    def save(self, result: Any) -> None:
-        def record() -> tuple[str, Entry]:
-            assert self._key is not None
-            assumptions, any_threads = self.layouts.assumptions(), self._is_for_any_threads()
-            result.guards_expr = self.guards.expression()
-            try:
-                depends = self.dependencies.recorded()
-            except Opaque as error:
-                raise Unstorable(f"its entry would have to describe {error}") from None
-            entry = Entry.record(
-                self._key, result, assumptions, self._place, self._quoted, self._ranks, any_threads
-            )
-            self._outside.check(entry.body)
-            hints = self.guards.hints if self._policy.elsewhere else None
-            entry = replace(entry, untimed=self.decisions.untimed, depends=depends, hints=hints)
-            return entry.store_key(assumptions), entry
-
-        self.keep(record)
-
-    def compare(self, compile_again: Callable[[Callable[[Any], AbstractContextManager[None]]], Any]) -> None:
-        """After a hit at the gate. `compile_again` takes the context for Inductor's work on a graph."""
-        assert isinstance(self.found, Hit)
-        self._compare(self.found, compile_again)
-        self._adopt_guards(self.found)  # only now, or Inductor would know more of the sizes than in the build
-
-    def _compare(self, hit: Hit, compile_again: Callable[..., Any]) -> None:
-        assert hit.entry
-        timings = self._log.guessed_timings()
-        # Other sizes, a real GPU's answers and timings change the code by right.
-        if hit.entry.hints != self.guards.hints:
-            journal.write(NOT_COMPARED, self._name)
-            return
-
-        @contextmanager
-        def compiling(gm: Any) -> Iterator[None]:
-            with (
-                self._settings(gm, any_threads=torch._inductor.config.cpp.threads < 1),
-                fresh.without_kernels(),
-            ):
-                yield
-
-        stored = fresh.code_of(hit.result)
-        try:
-            difference = fresh.first_difference(
-                stored, fresh.code_of(compile_again(compiling)), self._words.shown
-            )
-            is_alike = self.guards.hints == [] or self.guards.expression() == hit.entry.guards
-        except Exception as error:
-            difference, is_alike = f"a fresh compile raises {type(error).__name__}", True
-        is_alike &= timings == self._log.guessed_timings() and {*self.decisions.untimed} == {
-            *(hit.entry.untimed or ())
-        }
-        if difference and is_alike:
-            Miss("graph", self._name, NOT_AS_FRESH, difference).count()
-        elif difference:
-            journal.write(NOT_COMPARED, self._name)
-
     def _is_for_any_threads(self) -> bool:
         cpp = torch._inductor.config.cpp
-        return bool(cpp.dynamic_threads or (self._policy.elsewhere and cpp.threads < 1))
+        return bool(cpp.dynamic_threads or (self._role.is_for_others and cpp.threads < 1))
+
+    def save(self, result: Any) -> Entry | None:
+        """Stores torch's `result`, or says why that cannot be done."""
+        if result and self.key:
+            return self.entries.keep(partial(self._record, self.key, result))
+        is_known = self.miss.reason is Reason.UNSTORABLE
+        self.entries.refuse(self.miss.detail if is_known else "torch made no entry for it")
+        return None
+
+    def _record(self, key: Key, result: Any) -> tuple[str, Entry]:
+        assumptions, place = self._layouts.assumptions(), self.entries.place
+        result.guards_expr = self._guards.expression()
+        try:
+            depends = self._dependencies.recorded()
+        except Opaque as error:
+            raise Unstorable(f"its entry would have to describe {error}") from None
+        entry = Entry.record(
+            key, result, assumptions, place, self._quoted, self._ranks, self._is_for_any_threads()
+        )
+        self._request.outside.check(entry.body)
+        hints = self._guards.hints if self._role.is_for_others else None
+        entry = replace(entry, untimed=dict(self.decisions.untimed), depends=depends, hints=hints)
+        return entry.store_key(assumptions), entry
+
+    def _unstorable(self, error: Exception) -> Difference:
+        why = " ".join(self._request.outside.left_out_of(error).split()) or type(error).__name__
+        why = f"its key would have to describe {why}" if isinstance(error, Opaque) else why
+        return Difference(Reason.UNSTORABLE, why)

@@ -15,6 +15,7 @@ from torchext.rehearsal.command import Call, Command
 from torchext.rehearsal.run import Run
 from torchext.sandbox import layers
 from torchext.sandbox.starts import Unseen
+from torchext.store.entry import GRAPHS, form_of
 from torchext.targets import Profile
 from torchext.targets.installed import local_software
 
@@ -92,7 +93,7 @@ class Cluster:
                 self.entries |= dict.fromkeys(entries)
                 self.refusals |= dict.fromkeys(refusals)
                 self._compiled(
-                    run, process, [*(each for each in entries if each[0].startswith("graphs/")), *refusals]
+                    run, process, [*(each for each in entries if form_of(each[0]) == GRAPHS), *refusals]
                 )
             case KernelConfigs():
                 self._compiled(run, process, [recipe.key for recipe in message.recipes])

@@ -8,8 +8,7 @@ from torchext._imports import when_imported
 from torchext.gpu import messages
 from torchext.gpu.worker import Worker
 from torchext.hooks import triton_hook
-from torchext.lookup.log import GraphLog
-from torchext.lookup.role import Role
+from torchext.lookup.role import GraphLog, Role
 from torchext.needs import private
 from torchext.patching import Patches
 from torchext.processes import send
@@ -59,13 +58,13 @@ def watch(role: Role, any_size: bool) -> GraphLog:
         _patches.wrap(private("_dynamo.callback").callback_handler, "install_callbacks", telling)
 
     def announcing(original: Any) -> Any:
-        def look_up(request: Any) -> Any:
+        def find(request: Any) -> Any:
             send(messages.Kernel(request.identity.key))
             return original(request)
 
-        return look_up
+        return find
 
-    _patches.wrap(triton_hook.active(), "look_up", announcing)
+    _patches.wrap(triton_hook.active(), "find", announcing)
     _patches.wrap(triton_hook.active(), "compile", _compiling())
     when_imported("torch._dynamo", join_dynamo)
     return log

@@ -23,6 +23,7 @@ from torchext.gpu import messages
 from torchext.hooks import triton_hook, tuning
 from torchext.job.stats import stats
 from torchext.lookup.kernel import KernelServer
+from torchext.lookup.timings import Question, Timings
 from torchext.needs import private
 from torchext.patching import Patches, probing
 from torchext.processes import send
@@ -41,8 +42,22 @@ def record(patches: Patches, store: Store, codegen: Codegen) -> None:
             tuning.patch(patches)
 
     recorder = _Recorder(store, codegen=codegen)
+    recorder.timings = _Guesses(store)
     triton_hook.serve(patches, recorder)
     patches.on_undo(when_imported(f"torch.{_HEURISTICS}", join_inductor))
+
+
+class _Guesses(Timings):
+    def get(self, question: Question) -> Any:
+        if (result := super().get(question)) is not None:
+            send(messages.Decision(question.kind, question.key))
+        return result
+
+    def put(self, question: Question, result: object) -> None:
+        """A virtual GPU's times are guesses."""
+
+    def leave_open(self, what: str) -> None:
+        send(messages.Untimed(what))
 
 
 class _Recorder(KernelServer):
@@ -60,17 +75,6 @@ class _Recorder(KernelServer):
             return super().compile(src, target, options)
         finally:
             send(KernelConfigs((recipe,), required=False, built=stats().builds != builds))
-
-    def decision(self, kind: str, key: str) -> Any:
-        if (result := super().decision(kind, key)) is not None:
-            send(messages.Decision(kind, key))
-        return result
-
-    def decide(self, kind: str, key: str, result: object) -> None:
-        """A virtual GPU's times are guesses."""
-
-    def leave_untimed(self, what: str) -> None:
-        send(messages.Untimed(what))
 
     def _record(self, src: Any, target: str, options: Any) -> Recipe:
         """An earlier build, or another profile's worker, may have run the front end already."""
@@ -99,7 +103,7 @@ class _Recorder(KernelServer):
             if halved := self._recipes(kernel, _with_halved_blocks(kernel)):
                 send(KernelConfigs(halved, required=False))
             if required and len(recipes) + len(halved) > 1:
-                self.leave_untimed(f"the configs of {recipes[0].name}")
+                self.timings.leave_open(f"the configs of {recipes[0].name}")
             kernel.launchers = [SimpleNamespace(n_regs=0, n_spills=0)]
 
         return precompile

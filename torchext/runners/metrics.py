@@ -16,7 +16,7 @@ from prometheus_client.core import CounterMetricFamily
 from torchext import files
 from torchext.errors import UsageError
 from torchext.job import journal
-from torchext.job.misses import NEVER_SEEN
+from torchext.job.misses import Reason
 from torchext.store.outputs import check_same_kind
 
 _SECONDS_BETWEEN_WRITES = 2.0
@@ -43,7 +43,7 @@ class Metrics:
             int, {("seconds", "kernel"): 0, ("seconds", "graph"): 0}
         )
         for kind in ("kernel", "graph", "frame"):  # so that a sum over a job without misses is 0, not absent
-            self._totals.update({("hit", kind): 0, ("miss", kind, NEVER_SEEN): 0})
+            self._totals.update({("hit", kind): 0, ("miss", kind, Reason.NEVER_SEEN): 0})
         try:  # a rename would put it in the place of a link, such as /dev/stdout
             if os.fspath(path).endswith("/") or (named.exists() and not stat.S_ISREG(named.lstat().st_mode)):
                 raise OSError(0, "it is not a plain file")

@@ -3,7 +3,7 @@
 import os
 
 from torchext.errors import PackError
-from torchext.job.misses import ADD_GPU
+from torchext.job.misses import Reason
 from torchext.runners.model import Plan, Request
 from torchext.store import Pack
 from torchext.store.address import PackAddress
@@ -42,5 +42,5 @@ def check_packs(plan: Plan, request: Request) -> None:
     for gpu in unserved if is_known else ():
         plan.warnings.append(
             f"no pack was built for {gpu.name}, so expect it to compile; "
-            f"add it with: {ADD_GPU.format(gpu=gpu.name)}"
+            f"add it with: {Reason.OTHER_GPU.cure.format(gpu=gpu.name)}"
         )

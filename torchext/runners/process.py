@@ -94,7 +94,7 @@ def closing_lines(plan: Plan, stats: Stats) -> list[str]:
     """A run that records or tunes is meant to miss."""
     is_meant_to_hit = settings.PACKS in plan.environ and not plan.tuning
     gpu = next((each.name for each in plan.system.gpus), "GPU")
-    return [*(advice(stats.details, gpu, by_command=True) if is_meant_to_hit else ()), stats.summary()]
+    return [*(advice(stats.details, stats.frame_details, gpu) if is_meant_to_hit else ()), stats.summary()]
 
 
 def journal_directory(run_directory: Path) -> Path:

@@ -11,6 +11,7 @@ from torchext import settings
 from torchext.errors import TorchextError, UsageError
 from torchext.processes import Scratch
 from torchext.store import Cache, Pack, check_output, provenance, write_pack
+from torchext.store.entry import FORECASTS, GRAPHS, TUNING, form_of
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,9 @@ class Tuning:
     def finish(self) -> int:
         """How many results the pack has gained. They hold however the command ended."""
         cache = Cache(self.directory / "cache")
-        names = [(kind, key) for kind in cache.kinds() if kind != "forecasts" for key in cache.keys(kind)]
+        names = [(kind, key) for kind in cache.kinds() if kind != FORECASTS for key in cache.keys(kind)]
         graphs = defaultdict(list)
-        for kind, key in (name for name in names if name[0].startswith("graphs/")):
+        for kind, key in (name for name in names if form_of(name[0]) == GRAPHS):
             graphs[provenance.profile_of_graph(cache.get(kind, key) or b"")].append(key)
         made = [
             provenance.Contribution(provenance.RECORDING, profile=profile, graphs=provenance.listing(keys))
@@ -72,4 +73,4 @@ class Tuning:
             kept = cache.path.rename(tempfile.mkdtemp(prefix="torchext-tuned-"))
             hint = f"the results are kept; add them with: torchext build {kept} -o PACK"
             raise type(error)(error.message, evidence=error.evidence, hint=hint) from None
-        return sum(kind.startswith("tuning/") for kind, _ in names)
+        return sum(form_of(kind) == TUNING for kind, _ in names)

@@ -143,8 +143,8 @@ class Directory:
         """Every kind that has a directory, empty or not."""
         names = files.names_in(self.root)
         nested = [
-            f"{name}/{target}"
-            for name in ("frames", "graphs", "hints", "tuning")
+            entry.kind_for(name, target)
+            for name in entry.FORMS
             for target in files.names_in(self.root / name)
         ]
         return sorted(filter(entry.is_kind, names + nested))

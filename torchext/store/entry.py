@@ -6,14 +6,20 @@ import functools
 import hashlib
 import json
 import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
 
-KERNELS = "kernels"
-RECIPES = "recipes"
+KERNELS, RECIPES, HELPERS, FORECASTS = PLAIN_KINDS = "kernels", "recipes", "helpers", "forecasts"
+FRAMES, GRAPHS, HINTS, TUNING = FORMS = (
+    "frames",
+    "graphs",
+    "hints",
+    "tuning",
+)  # a kind of these names a target
 MAX_ENTRY_BYTES = 256 << 20
 
-_KIND = re.compile(
-    r"kernels|recipes|helpers|forecasts|(?:frames|graphs|hints|tuning)/[a-z0-9][a-z0-9_-]{0,31}"
-)
+_KIND = re.compile(rf"{'|'.join(PLAIN_KINDS)}|(?:{'|'.join(FORMS)})/[a-z0-9][a-z0-9_-]{{0,31}}")
 _KEY = re.compile(r"[0-9a-f]{64}")
 _SUFFIXES = {KERNELS: ".hipfb", RECIPES: ".json"}
 
@@ -43,17 +49,42 @@ def suffix(kind: str) -> str:
     return _SUFFIXES.get(kind, ".bin")
 
 
+def kind_for(form: str, target: str) -> str:
+    return f"{form}/{target}"
+
+
+def form_of(kind: str) -> str:
+    """The kind without its target."""
+    return kind.partition("/")[0]
+
+
 def target_of(kind: str) -> str | None:
-    """The target that a kind of frames, graphs, hints or tuning belongs to."""
     return kind.partition("/")[2] or None
+
+
+def with_head(head: Mapping[str, Any], body: bytes) -> bytes:
+    """A graph's or a frame's entry: one line of JSON that is safe to read, and then what is not."""
+    return json.dumps(head, sort_keys=True).encode() + b"\n" + body
+
+
+def split_head(data: bytes) -> tuple[dict[str, Any], bytes]:
+    """The head is empty if there is none."""
+    line, _, body = data.partition(b"\n")
+    with suppress(ValueError, RecursionError):
+        if isinstance(head := json.loads(line), dict):
+            return head, body
+    return {}, body
+
+
+def key_field(data: bytes, name: str) -> Any:
+    """Of the key in an entry's head, or None."""
+    key = split_head(data)[0].get("key")
+    return key.get(name) if isinstance(key, dict) else None
 
 
 def is_retired(kind: str, data: bytes) -> bool:
     """A frame of edition 2, the first that frames had. No node uses it, and it may hold a secret."""
-    try:
-        return kind.startswith("frames/") and json.loads(data.partition(b"\n")[0])["key"]["edition"] == 2
-    except (ValueError, LookupError, TypeError, RecursionError):
-        return False
+    return form_of(kind) == FRAMES and key_field(data, "edition") == 2
 
 
 def checksum(kind: str, key: str, data: bytes) -> bytes:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import collections
 import hashlib
-import json
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from torchext.redaction import WITHHELD, redact_command, redact_value
+from torchext.store.entry import key_field
 from torchext.targets import without_registers
 
 MODEL, COMMAND, LLVM_IR, RECORDING, PACK = "model", "command", "LLVM IR", "recording", "pack"
@@ -122,9 +121,7 @@ def thinned(made: Sequence[Contribution], profiles: set[str]) -> tuple[Contribut
 
 def profile_of_graph(entry: bytes) -> str | None:
     """The identity of the profile that a graph's entry serves, from its first line."""
-    with suppress(ValueError, TypeError, KeyError, AttributeError):
-        return profile_of_gpu(json.loads(entry.partition(b"\n")[0])["key"]["gpu"])
-    return None
+    return profile_of_gpu(gpu) if isinstance(gpu := key_field(entry, "gpu"), str) else None
 
 
 def profile_of_gpu(gpu: str) -> str:

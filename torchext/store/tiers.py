@@ -15,7 +15,6 @@ from torchext.store.address import PackAddress
 from torchext.store.cache import Cache
 from torchext.store.directory import VERSION
 from torchext.store.pack import Pack
-from torchext.store.provenance import COMMAND
 
 _log = logging.getLogger("torchext")
 
@@ -65,11 +64,6 @@ class Store:
 
     def kinds(self) -> list[str]:
         return sorted({kind for tier in self.tiers for kind in tier.kinds()})
-
-    @property
-    def has_command(self) -> bool:
-        """Whether one of its packs was built from a command."""
-        return any(each.kind == COMMAND for pack in self.packs for each in pack.manifest.origin.contributions)
 
     def was_damaged(self, kind: str, key: str) -> bool:
         return any((kind, key) in tier.damaged for tier in self.tiers)

@@ -76,7 +76,7 @@ def verify_pack(pack: Pack, profiles: Iterable[Profile] = (), progress: Progress
             for fault in _unsound_slices(bundle):
                 count += 1
                 faults += [fault] if count <= _NAMED else []
-        elif member.kind.startswith("graphs/"):
+        elif entry.form_of(member.kind) == entry.GRAPHS:
             with_graphs.add(provenance.profile_of_graph(data))
         if progress:
             progress.update("entries", done, manifest.count)

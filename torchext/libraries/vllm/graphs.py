@@ -6,7 +6,6 @@ Ours may have been made from other weights, so the line has what Dynamo read of 
 
 import hashlib
 import inspect
-import json
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -17,28 +16,25 @@ from typing import Any
 import torch
 
 from torchext import needs
-from torchext.compiler.fingerprint import Opaque
 from torchext.files import memory_file
 from torchext.graphs import replacements
-from torchext.graphs.cache import Hit, search
 from torchext.graphs.dependencies import first_changed
 from torchext.graphs.entry import Entry, Unstorable
-from torchext.graphs.key import Place, plain_text
-from torchext.graphs.misses import explain, graph_miss
+from torchext.graphs.key import Place
 from torchext.graphs.operators import adding_fallbacks
 from torchext.hooks import other_backends, triton_hook
 from torchext.inductor.fleet import is_rocm_node, profiles_of_devices
-from torchext.job import misses
 from torchext.job.journal import warn_once
-from torchext.job.misses import Miss
+from torchext.job.misses import Reason
 from torchext.job.stats import count_seconds
-from torchext.keys.key import hash_of
+from torchext.keys.differences import Change, Difference
+from torchext.keys.values import Opaque, hash_of, plain_text
 from torchext.keys.withholding import TORCHS, digested
-from torchext.lookup.log import GraphLog
-from torchext.lookup.outcome import Outcome
-from torchext.lookup.role import Role
+from torchext.lookup.entries import Entries, Hit
+from torchext.lookup.role import GraphLog, Role
 from torchext.needs import private
 from torchext.patching import MissingHookPoint, Patches, probing, require
+from torchext.store.entry import split_head, with_head
 
 _MODEL = "L['self']"  # in the names of Dynamo's guards
 
@@ -58,7 +54,7 @@ def serve(patches: Patches, role: Role, log: GraphLog) -> None:
                 _fall_back(error, log)
                 return load(model, path)
             with log.watching():
-                return compiled.find(partial(load, model), path)
+                return compiled.look_up(partial(load, model), path)
 
         return try_load
 
@@ -80,13 +76,13 @@ def _fall_back(error: MissingHookPoint, log: GraphLog) -> None:
         log.refusals.append(why)
 
 
-class _CompiledModel(Outcome):
+class _CompiledModel:
     def __init__(self, model: Any, server: Any, role: Role, log: GraphLog) -> None:
         from torchext.libraries.vllm.key import make_key
 
         place = Place(profiles_of_devices([]), torch.cuda.current_device())
-        super().__init__(f"vLLM's {type(model).__name__}", place, server, role, log, is_stock=True)
-        self._model, self._key = model, make_key(model, place)
+        self._entries = Entries(f"vLLM's {type(model).__name__}", place, server, role, log)
+        self._model, self._key, self._role, self._log = model, make_key(model, place), role, log
         self._aot_compile, self._save = (
             require(model, name) for name in ("aot_compile", "save_aot_compiled_function")
         )
@@ -94,41 +90,37 @@ class _CompiledModel(Outcome):
         # vLLM compiles in its own way, so nobody sees which of these it calls.
         self._replaced = replacements.among_the_operations() | replacements.in_the_compilers()
 
-    def find(self, load: Callable[[str], Any], path: str) -> Any:
+    def look_up(self, load: Callable[[str], Any], path: str) -> Any:
         """What vLLM has at `path` comes second. Given None, vLLM compiles the model and saves it there."""
-        key, store = self._key, self._server.store
-        assert key is not None
-        found = search(store, key, [key], self._place, partial(self._open, load))
+        found = self._entries.find(self._key, partial(self._check, load))
         if isinstance(found, Hit):
-            self.count_hit(found.name)
+            self._entries.count_hit(found)
             return found.result
         if (own := load(path)) is None:
-            miss = found or explain(key, lambda: key, lambda: None, store, self._place.kind)
-            self._model.aot_compile = partial(self._compile, miss)
+            self._model.aot_compile = partial(self._compile, found)
             self._model.save_aot_compiled_function = partial(self._store, Path(path))
         return own
 
-    def _open(self, load: Callable[[str], Any], name: str, entry: Entry) -> Hit | Miss:
-        line, _, saved = entry.body.partition(b"\n")
-        head = json.loads(line)
+    def _check(self, load: Callable[[str], Any], name: str, entry: Entry) -> Hit | Difference:
+        head, saved = split_head(entry.body)
         for module, digest in head["sources"].items():
             if _source_digest(module) != digest:
-                return graph_miss(misses.OTHER_MODEL, f"the source of {module} has changed")
+                return Difference(Reason.OTHER_MODEL, f"the source of {module} has changed")
         for place, was in head["read"].items():
             if digested(value := _describe(place, self._model) or "missing") != digested(was):
                 shown = place.replace(_MODEL, "model").replace("._modules", "")
-                return graph_miss(misses.OTHER_MODEL, f"{shown} is {value} here, and was {was}")
+                return Difference(Reason.OTHER_MODEL, str(Change(shown, value, was)))
         if entry.depends is not None and (change := first_changed(entry.depends, self._replaced)):
-            return graph_miss(misses.OTHER_MODEL, change)
+            return Difference(Reason.OTHER_MODEL, change)
         with memory_file(saved) as path, Patches() as patches:
             # That compares the GPUs' brand names and Python's patch level. The key has all else.
             patches.set(private("_dynamo.package").SystemInfo, "check_compatibility", lambda *_: None)
             loaded = load(str(path))
         if loaded is None:
-            return graph_miss(misses.DAMAGED, "vLLM's log says why it does not load")
-        return Hit(name, loaded)
+            return Difference(Reason.DAMAGED, "vLLM's log says why it does not load")
+        return Hit(name, entry, loaded)
 
-    def _compile(self, miss: Miss, *args: Any, **kwargs: Any) -> Any:
+    def _compile(self, miss: Difference, *args: Any, **kwargs: Any) -> Any:
         def noting_guards(original: Any) -> Any:
             def build(manager: Any, f_code: Any, output_graph: Any, *more: Any, **named: Any) -> None:
                 self._note(guard.name for guard in output_graph.guards)
@@ -136,10 +128,10 @@ class _CompiledModel(Outcome):
 
             return build
 
-        self.count_miss(miss)
+        self._entries.count_miss(miss)
         with count_seconds("graph"), adding_fallbacks(), other_backends.accounted_for(), Patches() as patches:
             patches.wrap(private("_dynamo.guards").CheckFunctionManager, "__init__", noting_guards)
-            if self._policy.elsewhere:
+            if self._role.is_for_others:
                 patches.wrap(private("_inductor.scheduler").Scheduler, "speedup_by_combo_kernel", _untimed)
             return self._aot_compile(*args, **kwargs)
 
@@ -149,14 +141,13 @@ class _CompiledModel(Outcome):
 
     def _store(self, path: Path) -> None:
         def record() -> tuple[str, Entry]:
-            assert self._key is not None
             if not path.exists():
                 raise Unstorable("vLLM could not save it, and its log says why")
             if not self._read:
                 raise Unstorable("this torch does not tell what Dynamo read of the model")
             modules = {each.module for each in self._model.aot_compiled_fn.source_info().inlined_sources}
             head = {"sources": {name: _source_digest(name) for name in modules}, "read": self._read}
-            body = json.dumps(head, sort_keys=True).encode() + b"\n" + path.read_bytes()
+            body = with_head(head, path.read_bytes())
             try:
                 depends = replacements.described(self._replaced)
             except Opaque as error:
@@ -169,7 +160,7 @@ class _CompiledModel(Outcome):
             path.unlink()  # one that did not load
         self._save()
         with self._log.watching():
-            self.keep(record)
+            self._entries.keep(record)
 
 
 def _untimed(original: Any) -> Any:

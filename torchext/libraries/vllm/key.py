@@ -14,9 +14,9 @@ from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.config.utils import normalize_value
 
-from torchext.graphs.key import Place, in_the_code, local_builds, plain_text
-from torchext.keys.key import GraphKey, hash_of
-from torchext.needs import private
+from torchext.graphs.key import Place, in_the_code
+from torchext.keys.key import VLLM, Key
+from torchext.keys.values import part_text, plain_text
 from torchext.redaction import redact_variable
 
 # Unless it is a switch, such as one for a fast path.
@@ -63,7 +63,7 @@ class _View:
         return value
 
 
-def make_key(model: Any, place: Place) -> GraphKey:
+def make_key(model: Any, place: Place) -> Key:
     config, parts = model.vllm_config, dict[str, Any]()
     digest = _View(config, "", parts).compute_hash()
     parts |= {
@@ -81,27 +81,19 @@ def make_key(model: Any, place: Place) -> GraphKey:
         "the device": place.device,
     }
     forward = model.forward
-    return GraphKey(
-        family=hash_of([type(model).__module__, forward.__qualname__, getattr(model, "_compile_tag", "")])[
-            :16
-        ],
+    return place.key(
+        VLLM,
+        family=[type(model).__module__, forward.__qualname__, getattr(model, "_compile_tag", "")],
         model=digest,
-        inputs="",
-        gpu=place.profiles[0].identity,
-        builds=local_builds(private("_inductor.codecache").torch_key()),
         options={name: _text(name, value) for name, value in parts.items()},
-        profile=place.profiles[0].name,
-        described=[],
-        stage="vllm",
-        edition=2,
     )
 
 
 def _text(name: str, value: Any) -> str:
-    """A long value or a secret is shown as its digest."""
+    """A secret is shown as its digest."""
     try:
         text = plain_text(value) or repr(normalize_value(value))
     except TypeError:  # so vLLM has only asked whether there is one
         text = type(value).__qualname__
-    is_shown = len(text) <= 100 and (not isinstance(value, str) or redact_variable(name, text) == text)
-    return text if is_shown else "#" + hash_of(text)[:32]
+    is_secret = isinstance(value, str) and redact_variable(name, text) != text
+    return part_text(text, spell=lambda _: None if is_secret else text)

@@ -12,12 +12,6 @@ from torchext.inductor.fleet import is_rocm_node
 from torchext.patching import MissingHookPoint, Patches
 
 
-def unserved(inductor: Any) -> Any:
-    """Marks torch's wrapper of Inductor as one whose graphs have been through the backend."""
-    inductor.is_unserved = True
-    return inductor
-
-
 def patch(patches: Patches) -> None:
     wrapper = getattr(torch, "_TorchCompileInductorWrapper", None)
 
@@ -26,7 +20,7 @@ def patch(patches: Patches) -> None:
             # AOTInductor's wrapper is a subclass.
             if type(self) is not wrapper or hasattr(self, "is_unserved") or not _can_serve():
                 return original(self, gm, inputs, **more)
-            from torchext.hooks.backend import Backend
+            from torchext.hooks.backend import Backend, unserved
             from torchext.lookup.role import Role
 
             stock = unserved(copy.copy(self))

@@ -3,22 +3,17 @@
 A virtual GPU cannot time, so a build uses the results that there are, and names the others.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from torchext import needs
 from torchext.graphs.key import Place
-from torchext.hooks.tuning import on_any_device
-from torchext.keys.key import hash_of
+from torchext.lookup.timings import Question, Timings, on_any_device
 from torchext.needs import private
 from torchext.patching import Patches
-from torchext.targets.installed import local_software
-
-if TYPE_CHECKING:
-    from torchext.lookup.kernel import KernelServer
 
 
 class _WouldTime(Exception):
@@ -26,11 +21,17 @@ class _WouldTime(Exception):
 
 
 class Decisions:
-    def __init__(self, server: "KernelServer", place: Place, times: bool) -> None:
+    def __init__(self, timings: Timings, place: Place, times: bool) -> None:
         """Unless it `times`, it pads no product without a result: that would rename later kernels."""
-        self._server, self._profile, self.times = server, place.profiles[0], times
-        self.kind = f"tuning/{self._profile.target}"
+        self._timings, self._profile, self.times = timings, place.profiles[0], times
         self.untimed: dict[str, str] = {}  # in words, by their keys in the store
+
+    def has_answer_to(self, keys: Iterable[str]) -> bool:
+        return any(self._timings.get(Question(self._profile.target, key)) is not None for key in keys)
+
+    def name_open(self) -> None:
+        for what in self.untimed.values():
+            self._timings.leave_open(what)
 
     def pad(self, patches: Patches) -> None:
         padding = private("_inductor.fx_passes.pad_mm")
@@ -45,11 +46,12 @@ class Decisions:
                         (self.times or torch._inductor.config.force_shape_pad) and original(*args, **kwargs)
                     )
                 left, right = args[1:3]
-                key = self._key("padding", left.device.type, padding.should_pad_bench_key(*args, **kwargs))
-                if (known := self._server.decision(self.kind, key)) is not None:
+                product = left.device.type, padding.should_pad_bench_key(*args, **kwargs)
+                question = Question.of_graph(self._profile, "padding", *product)
+                if (known := self._timings.get(question)) is not None:
                     return bool(known)
                 if self.times:
-                    self._server.decide(self.kind, key, pads := bool(original(*args, **kwargs)))
+                    self._timings.put(question, pads := bool(original(*args, **kwargs)))
                     return pads
                 with Patches() as asking:
                     asking.set(padding, "is_mm_compute_bound", lambda *_: True)  # only the GPU can tell
@@ -57,7 +59,9 @@ class Decisions:
                     try:
                         original(*args, **kwargs)
                     except _WouldTime:
-                        self.untimed[key] = f"padding {left.dtype} {list(left.shape)} @ {list(right.shape)}"
+                        self.untimed[question.key] = (
+                            f"padding {left.dtype} {list(left.shape)} @ {list(right.shape)}"
+                        )
                 return False
 
             return _should_pad
@@ -102,17 +106,13 @@ class Decisions:
                 private("_inductor.codegen.triton").TritonScheduling, "benchmark_codegened_module", fusions
             )
 
-    def _result(self, what: str | None, question: object, time: Callable[[], Any]) -> Any:
-        key = self._key(question)
-        if (result := self._server.decision(self.kind, key)) is None and (result := time()) is not None:
-            self._server.decide(self.kind, key, result)
+    def _result(self, what: str | None, asked: object, time: Callable[[], Any]) -> Any:
+        question = Question.of_graph(self._profile, asked)
+        if (result := self._timings.get(question)) is None and (result := time()) is not None:
+            self._timings.put(question, result)
             if what and not self.times:
-                self.untimed[key] = what
+                self.untimed[question.key] = what
         return result
-
-    def _key(self, *question: object) -> str:
-        software = local_software()
-        return hash_of([question, self._profile.identity, software.torch, software.triton])
 
 
 def _choice(choice: Any) -> str:
