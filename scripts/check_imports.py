@@ -1,6 +1,10 @@
-"""Checks that imports go one way, and that torch's and Triton's internals are listed and confined."""
+"""Checks that imports go one way, and that torch's and Triton's internals are listed and confined.
+
+An import within a function or under TYPE_CHECKING counts as any other.
+"""
 
 import ast
+import graphlib
 import re
 import sys
 from collections.abc import Iterator
@@ -51,6 +55,8 @@ def fault(file: str, name: str) -> str | None:
         return "a relative import"
     if package == "torchext" and rest and rest[0] in LAYERS and LAYERS.index(rest[0]) > LAYERS.index(layer):
         return f"{layer} may not import {rest[0]}"
+    if layer == "gpu" and name.startswith(("torchext.processes", "torchext.sandbox", "subprocess")):
+        return "gpu reaches no other process"
     if package in ("torch", "triton") and LAYERS.index(layer) <= LAYERS.index("store"):
         return f"{layer} may not use {package}"
     of_torch = package == "torch" and any(re.match(r"_[^_]", part) for part in rest)
@@ -65,11 +71,30 @@ def fault(file: str, name: str) -> str | None:
     return None
 
 
+def circles(imports: dict[str, set[str]]) -> Iterator[str]:
+    while True:
+        try:
+            graphlib.TopologicalSorter(imports).prepare()
+            return
+        except graphlib.CycleError as error:
+            circle = error.args[1][::-1]
+            yield f"a circle of imports: {' -> '.join(circle)}"
+            imports[circle[0]].remove(circle[1])
+
+
 def faults(root: Path) -> Iterator[str]:
-    for path in sorted(set(root.rglob("*.py")) - {root / "__init__.py"}):
+    modules = {
+        ".".join(["torchext", *path.relative_to(root).with_suffix("").parts]).removesuffix(".__init__"): path
+        for path in sorted({*root.rglob("*.py"), *root.rglob("*.pyi")} - {root / "__init__.py"})
+    }
+    imports: dict[str, set[str]] = {module: set() for module in modules}
+    for module, path in modules.items():
         for line, name in imported(ast.parse(path.read_text("utf-8"))):
             if found := fault(path.relative_to(root).as_posix(), name):
                 yield f"{path}:{line}: {name}: {found}"
+            if (other := name if name in modules else name.rpartition(".")[0]) in modules:
+                imports[module].add(other)
+    yield from circles(imports)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ _once = threading.Lock()  # taken by the first call, and never released
 
 def autoload() -> None:
     if "_TORCHEXT_VIRTUAL" in os.environ:  # this process belongs to a command that is being prebuilt
-        from torchext.rehearsal.process import start
+        from torchext.rehearsal.agent import start
 
         start(is_torch_imported=True)
         return
@@ -40,13 +40,13 @@ def _enable() -> None:
     from torchext.errors import StrictMiss, TorchextError
     from torchext.hooks import triton_hook
     from torchext.job.journal import warn_once
-    from torchext.libraries import joining
+    from torchext.libraries import on_import
     from torchext.lookup.role import GraphLog, Role
 
     try:
         if triton_hook.active() is None and settings.flag(settings.ENABLE):
             enable()
-        joining.join(Role.NODE, GraphLog())
+        on_import.install_hooks(Role.NODE, GraphLog())
     except TorchextError as error:
         if settings.flag(settings.STRICT):
             # This runs inside an import, and libraries go on without Triton if that raises an Exception.

@@ -44,6 +44,7 @@ def compile_as_stock(source, directories, threads):
     from torch._inductor import async_compile, config
 
     from support.inductor_node import become_a_node
+    from torchext.workloads.calling import call_model
 
     os.environ.update(directories)
     become_a_node()
@@ -51,6 +52,6 @@ def compile_as_stock(source, directories, threads):
     # Forked compile processes keep the virtual GPU, and save the peer an import of torch in each.
     config.compile_threads, config.worker_start_method = threads, "fork"
     inductor = torch._TorchCompileInductorWrapper(None, None, None)
-    source.run(lambda gm, inputs, **_: inductor(gm, inputs))
+    call_model(source, lambda gm, inputs, **_: inductor(gm, inputs))
     async_compile.shutdown_compile_workers()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024

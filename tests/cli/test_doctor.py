@@ -6,7 +6,8 @@ import pytest
 from support import tasks, tools
 from support.fake_hip import MI250, MI300X, MIXED, FakeNode, Gpu
 from torchext import needs
-from torchext.doctor.selftest import CheckResult, check_devices
+from torchext.doctor.results import CheckResult
+from torchext.doctor.selftest import check_devices
 from torchext.loader.hip import Device
 from torchext.targets import PROFILES, parse_archs, write_profile
 from torchext.targets.installed import local_software

@@ -21,7 +21,7 @@ def train(device, backend="multiarch", dtype="float32", constant=True, **compile
     """One step of a small model. Returns what was looked up, launched and timed."""
     import torch
 
-    from torchext.gpu.worker import Worker
+    from torchext.gpu.state import VirtualGpu
 
     class Model(torch.nn.Module):
         def __init__(self):
@@ -33,7 +33,7 @@ def train(device, backend="multiarch", dtype="float32", constant=True, **compile
 
     torch.compiler.reset()
     inductor_node.launches.clear()
-    timings, dtype = Worker.current.timings, getattr(torch, dtype)
+    timings, dtype = VirtualGpu.current.timings, getattr(torch, dtype)
     model = Model().to(f"cuda:{device}", dtype)
     x = torch.empty(512, 64, device=f"cuda:{device}", dtype=dtype)
     output = torch.compile(model, backend=backend, **compile_arguments)(x)
@@ -41,7 +41,7 @@ def train(device, backend="multiarch", dtype="float32", constant=True, **compile
     return {
         "stats": torchext.stats(),
         "launches": list(inductor_node.launches),
-        "timings": Worker.current.timings - timings,
+        "timings": VirtualGpu.current.timings - timings,
         "devices": (output.device.index, model.linear.weight.grad.device.index, torch.cuda.current_device()),
     }
 

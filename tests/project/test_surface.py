@@ -118,10 +118,14 @@ def test_importing_and_asking_for_help_load_neither_torch_nor_triton():
         ("cli/a.py", "from triton.runtime import jit", "an internal name of Triton"),
         ("graphs/a.py", "import torch\ntorch._C.unlisted()", "needs.py does not list it"),
         ("targets/a.py", "import torch", "targets may not use torch"),
+        ("gpu/a.py", "from torchext.processes import send", "gpu reaches no other process"),
+        ("job/a.py", "def f():\n    from torchext.job.b import g", "a circle of imports"),
+        ("job/a.py", "if TYPE_CHECKING:\n    from torchext.job import b", "a circle of imports"),
     ],
 )
 def test_the_import_check_finds_a_breach(tmp_path, file, code, fault):
     (tmp_path / file).parent.mkdir()
     (tmp_path / file).write_text(code)
+    (tmp_path / file).with_name("b.py").write_text(f"from torchext.{file.partition('/')[0]} import a")
     done = tools.python(tools.TESTS.parent / "scripts/check_imports.py", tmp_path)
     assert (done.returncode, fault in done.stderr) == (1, True)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from torchext.gpu.messages import World
+from torchext.rehearsal.messages import World
 from torchext.rehearsal.ranks import dimensions, explore
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from support.virtual_jobs import run_on_gpus
-from torchext.gpu import messages
+from torchext.rehearsal import messages
 from torchext.targets import parse_archs
 
 

@@ -42,7 +42,7 @@ def build_or_fail(paths):
 
 
 def meet_a_fault(index):
-    from torchext.doctor.selftest import CheckResult
+    from torchext.doctor.results import CheckResult
 
     send(CheckResult("add", "passed"))
     send(CheckResult("matmul", "started"))

@@ -18,13 +18,13 @@ from pathlib import Path
 from torchext import settings
 from torchext.errors import Explained, UsageError
 from torchext.gpu import startup
-from torchext.gpu.worker import Worker
+from torchext.gpu.state import VirtualGpu
 from torchext.processes import send
 from torchext.processes.child import python_running
 from torchext.progress import Progress
-from torchext.rehearsal import runner
+from torchext.rehearsal import call_main
 from torchext.rehearsal.command import Call
-from torchext.rehearsal.launcher import run_command
+from torchext.rehearsal.supervisor import run_command
 from torchext.sandbox.access import Access
 from torchext.targets import PROFILES
 
@@ -69,7 +69,7 @@ def run_cases(cases, gpu="mi300x", preload=(), env=None):
 def main_for_forks():
     """The virtual GPU's check runs a backward, after which no fork could."""
     startup.check = id
-    runner.main()
+    call_main.main()
 
 
 def _in_forks(cases, preload):
@@ -84,7 +84,7 @@ def _in_forks(cases, preload):
                 os.environ.update(
                     {each: tempfile.mkdtemp() for each in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
                 )
-                _check(Worker.current)
+                _check(VirtualGpu.current)
                 theirs.send(case(function, arguments))
             finally:
                 os._exit(0)
@@ -108,6 +108,7 @@ def trace(source, options):
     import torch
 
     from torchext.workloads import SourceOptions, parse_source
+    from torchext.workloads.calling import call_model
 
     graphs = []
 
@@ -127,8 +128,8 @@ def trace(source, options):
         graphs.append({"inputs": described, "parameters": parameters, "devices": devices, **settings})
         return gm.forward
 
-    parse_source(source, SourceOptions.parse(**options)).run(backend)
-    return {"graphs": graphs, "notes": Worker.current.notes}
+    call_model(parse_source(source, SourceOptions.parse(**options)), backend)
+    return {"graphs": graphs, "notes": VirtualGpu.current.notes}
 
 
 def converse(count):
@@ -141,7 +142,7 @@ def converse(count):
 
 
 def misbehave(how):
-    if Worker.current.profile.name != "mi300x":
+    if VirtualGpu.current.profile.name != "mi300x":
         time.sleep(600)
     print("its last words", file=sys.stderr, flush=True)
     if how == "crash":
@@ -180,5 +181,7 @@ def generate_as_documented(folder, pack):
 
 def peak_memory(source, backend):
 
-    source.run(backend)
-    Worker.current.note(f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024} MiB")
+    from torchext.workloads.calling import call_model
+
+    call_model(source, backend)
+    VirtualGpu.current.note(f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024} MiB")

@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchext.gpu import memory, startup
-from torchext.gpu.worker import Worker
+from torchext.gpu.state import VirtualGpu
 
 
 class _Operators(TorchDispatchMode):
@@ -115,7 +115,7 @@ def values():
         loaded.tolist(),
         ones[(ones % 2 == 0) | False].tolist(),
     ]
-    notes = list(Worker.current.notes)
+    notes = list(VirtualGpu.current.notes)
     ones[:1].copy_(torch.rand(1, device="cuda"))
     return {
         "known": known,
@@ -123,7 +123,7 @@ def values():
         "notes before": notes,
         "out is an operand": memory.is_known(torch.add(ones, 1, out=ones)),
         "guess": ones.sum().item(),
-        "notes after": Worker.current.notes,
+        "notes after": VirtualGpu.current.notes,
     }
 
 
@@ -178,7 +178,7 @@ def undone_patch():
     )
     torch._dynamo.device_interface.caching_worker_device_properties.clear()
     torch._inductor.runtime.hints.DeviceProperties.create.cache_clear()
-    startup.check(Worker.current)
+    startup.check(VirtualGpu.current)
 
 
 def _interpret(kernel, *args, stream, **kwargs):
@@ -207,4 +207,4 @@ def interpreted(example):
     pairs = {"output": (expected, found), "input": (x.grad, gpu_x.grad)}
     pairs |= {name: (p.grad, on_gpu.get_parameter(name).grad) for name, p in block.named_parameters()}
     errors = {name: float((a - b.cpu()).abs().max() / a.abs().max()) for name, (a, b) in pairs.items()}
-    return errors, sorted(_interpret.kernels), Worker.current.notes
+    return errors, sorted(_interpret.kernels), VirtualGpu.current.notes

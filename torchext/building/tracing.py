@@ -9,11 +9,11 @@ from torchext.building.session import BuildSession
 from torchext.compiler.ensuring import look_up
 from torchext.compiler.recipe import KernelConfigs, Recipe
 from torchext.errors import BuildError
-from torchext.gpu import messages
 from torchext.lookup.role import Role
+from torchext.rehearsal import messages
 from torchext.rehearsal.cluster import Cluster
 from torchext.rehearsal.command import Command
-from torchext.rehearsal.launcher import run_command
+from torchext.rehearsal.supervisor import run_command
 from torchext.runners.inference import variables_for
 from torchext.sandbox.access import Access
 from torchext.store.entry import GRAPHS, form_of

@@ -14,7 +14,7 @@ from torchext.job.stats import Stats
 from torchext.progress import Progress
 from torchext.rehearsal.cluster import Cluster
 from torchext.rehearsal.command import Command
-from torchext.rehearsal.launcher import run_command
+from torchext.rehearsal.supervisor import run_command
 from torchext.runners.inference import variables_for
 from torchext.sandbox.access import Access
 from torchext.store import Pack

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torchext.cli.main import Parser
+from torchext.cli.parser import Parser
 from torchext.cli.purpose import HOLDS_WORDS
 from torchext.cli.result import one_line, say
 from torchext.cli.source_options import add_source_options, command_of, source_options

@@ -2,8 +2,6 @@
 
 import argparse
 import json
-import os
-import shutil
 import signal
 import sys
 import threading
@@ -11,9 +9,10 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from importlib import import_module
-from typing import Any, NoReturn
+from typing import Any
 
 from torchext import __version__
+from torchext.cli.parser import Parser
 from torchext.cli.result import Result, say, write
 from torchext.errors import Explained, TorchextError, UsageError, nearest
 from torchext.processes import fill_standard_streams, stop_children
@@ -30,20 +29,6 @@ COMMANDS = {
     "wheel": "find or install a prebuilt wheel that fits this torch",
 }
 _TAKE_A_COMMAND = ("build", "verify")
-
-
-class Parser(argparse.ArgumentParser):
-    """Raises in place of exiting. Subparsers inherit this, and with it the --json flag."""
-
-    def __init__(self, **options: Any) -> None:
-        # An abbreviation that works today would break when a later release adds a flag.
-        super().__init__(**{**options, "allow_abbrev": False})
-        self.add_argument(
-            "--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON document"
-        )
-
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(message, hint=f"{self.prog} --help")
 
 
 def build_parser(chosen: str | None) -> Parser:
@@ -117,16 +102,8 @@ def parse(chosen: str | None, arguments: list[str]) -> argparse.Namespace:
     words = None
     if chosen in _TAKE_A_COMMAND and "--" in arguments:
         at = arguments.index("--")
-        if _is_command(arguments[at + 1 :]):
-            arguments, words = arguments[:at], arguments[at + 1 :]
+        arguments, words = arguments[:at], arguments[at + 1 :]
     return build_parser(chosen).parse_args(arguments, argparse.Namespace(words=words))
-
-
-def _is_command(words: list[str]) -> bool:
-    """After -- there may also be a PACK and a SOURCE, whose names could start with a dash."""
-    if not words or (shutil.which(words[0]) and not words[0].lower().endswith((".pack", ".ll"))):
-        return True
-    return len(words) > 2 or not (os.path.exists(words[0]) or ":" in words[0])
 
 
 def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:

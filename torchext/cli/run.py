@@ -3,7 +3,7 @@
 import argparse
 
 from torchext import runners
-from torchext.cli.main import Parser
+from torchext.cli.parser import Parser
 from torchext.cli.result import Result, say
 from torchext.errors import UsageError
 from torchext.redaction import redact_command

@@ -4,23 +4,15 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Literal
 
 from torchext import settings
+from torchext.doctor.results import CheckResult
 from torchext.errors import TorchextError
 from torchext.loader.hip import Device
 from torchext.processes import Child
 from torchext.targets import PROFILES, TARGETS
 
 _SECONDS = 600
-
-
-@dataclass(frozen=True)
-class CheckResult:
-    check: str
-    status: Literal["started", "passed", "failed", "skipped"]
-    detail: str = ""
 
 
 def _run_checks(index: int) -> None:

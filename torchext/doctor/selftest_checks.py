@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from torchext.building.kernels import compile_kernel
-from torchext.doctor.selftest import CheckResult
+from torchext.doctor.results import CheckResult
 from torchext.doctor.selftest_cases import Case, cases, run_fat_kernel, run_on_tensors
 from torchext.errors import TorchextError
 from torchext.hooks.enabling import enable

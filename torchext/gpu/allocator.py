@@ -10,7 +10,7 @@ from torchext.gpu.device import define
 from torchext.gpu.operators import replace
 from torchext.gpu.properties import current_properties
 from torchext.gpu.stand_ins import nothing, untraced
-from torchext.gpu.worker import Worker
+from torchext.gpu.state import VirtualGpu
 from torchext.patching import Patches, expect
 from torchext.targets import Profile
 
@@ -27,7 +27,7 @@ def _statistics(index: int) -> dict[str, Any]:
         return {"all": stat(*amounts), "large_pool": stat(*amounts), "small_pool": stat()}
 
     return {
-        **{name: pools(memory.used[index], Worker.current.peak) for name in _BYTES},
+        **{name: pools(memory.used[index], VirtualGpu.current.peak) for name in _BYTES},
         **{name: pools() for name in _COUNTS},
         **{name: stat() for name in ("oversize_allocations", "oversize_segments")},
         **dict.fromkeys(_EVENTS, 0),

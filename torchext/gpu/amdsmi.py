@@ -4,7 +4,7 @@ import enum
 from typing import Any
 
 from torchext.gpu.properties import current_profile, current_properties
-from torchext.gpu.worker import Worker
+from torchext.gpu.state import VirtualGpu
 
 # vLLM chooses its tuned configs by these. A partition has its whole GPU's.
 _DEVICE_IDS = {"mi300a": "0x74a0", "mi300x": "0x74a1", "mi308x": "0x74a2", "mi325x": "0x74a5"}
@@ -27,7 +27,7 @@ amdsmi_shut_down = amdsmi_init
 
 
 def amdsmi_get_processor_handles() -> list[int]:
-    return list(range(Worker.current.gpus))
+    return list(range(VirtualGpu.current.gpus))
 
 
 def amdsmi_get_gpu_asic_info(handle: int) -> dict[str, str]:

@@ -13,12 +13,12 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from torchext.gpu import memory, messages
+from torchext.gpu import memory
 from torchext.gpu.operators import replace
 from torchext.gpu.stand_ins import nothing, untraced
+from torchext.gpu.state import Barrier, Fetch, Group, Peer, Post, VirtualGpu
 from torchext.needs import private
 from torchext.patching import Patches
-from torchext.processes import ask, send
 
 _BACKEND = "virtual"
 _MOST_SENT = 64 << 20  # bytes
@@ -63,11 +63,11 @@ def _post(tensor: Any, channel: Any) -> None:
     if (values := _host(tensor)) is not None and tensor.numel():
         data = values.detach().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
         posted = data, tensor.is_cpu or memory.is_known(tensor)
-    send(messages.Post(dist.get_rank(), channel, posted))
+    VirtualGpu.current.tell(Post(dist.get_rank(), channel, posted))
 
 
 def _fetch(tensor: Any, sender: int, channel: Any) -> None:
-    posted = ask(messages.Fetch(dist.get_rank(), sender, channel)) if _is_sent(tensor) else None
+    posted = VirtualGpu.current.ask(Fetch(dist.get_rank(), sender, channel)) if _is_sent(tensor) else None
     if posted and len(posted[0]) == tensor.nbytes:
         _put(tensor, torch.frombuffer(bytearray(posted[0]), dtype=tensor.dtype), guessed=not posted[1])
     else:
@@ -80,12 +80,12 @@ def _exchange(name: str, given: dict[str, Any], group: Any, ranks: tuple[int, ..
     me = dist.get_rank()
     if "barrier" in name:
         if ranks[0] == 0:
-            ask(messages.Fetch(me, 0, messages.Barrier(ranks)))
+            VirtualGpu.current.ask(Fetch(me, 0, Barrier(ranks)))
     elif name == "send":
-        send(messages.Peer(peer := ranks[given["dst"]]))
+        VirtualGpu.current.tell(Peer(peer := ranks[given["dst"]]))
         _post(first[0], (ranks, peer, given["tag"]))
     elif name == "recv_":
-        send(messages.Peer(peer := ranks[given["src"]]))
+        VirtualGpu.current.tell(Peer(peer := ranks[given["src"]]))
         _fetch(first[0], peer, (ranks, me, given["tag"]))
     elif name in ("broadcast_", "scatter_") and (root := ranks[given["root_rank"]]) != me:
         _fetch(first[0], root, ranks if name == "broadcast_" else (ranks, me))
@@ -135,7 +135,7 @@ def _kernel(schema: Any, *args: Any, **kwargs: Any) -> Any:
 
 @functools.cache
 def _members(group: Any) -> tuple[int, ...]:
-    send(messages.Group(ranks := tuple(dist.get_process_group_ranks(group))))
+    VirtualGpu.current.tell(Group(ranks := tuple(dist.get_process_group_ranks(group))))
     return ranks
 
 
@@ -149,7 +149,7 @@ def _faking(original: Any) -> Any:
     c10d = private("distributed.distributed_c10d")
 
     def helper(size: int, rank: Any, ranks: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
-        send(messages.Group(()))
+        VirtualGpu.current.tell(Group(()))
         group, store = original(size, rank, ranks, _BACKEND, *args, **kwargs)
         if store is not None:
             c10d._world.pg_map[group] = backend, store

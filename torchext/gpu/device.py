@@ -10,7 +10,7 @@ import torch
 
 from torchext.gpu.properties import DEVICE_COUNT, DeviceProperties, current_properties
 from torchext.gpu.stand_ins import Capture, Event, Generator, Graph, Stream, nothing
-from torchext.gpu.worker import Worker
+from torchext.gpu.state import VirtualGpu
 from torchext.patching import Patches, expect
 from torchext.targets import TARGETS, Profile
 from torchext.targets.installed import is_rocm_torch
@@ -36,7 +36,7 @@ def _stream(index: int) -> tuple[int, int, int]:
 
 
 _RUNTIME = {
-    "_cuda_getDeviceCount": lambda: Worker.current.gpus,
+    "_cuda_getDeviceCount": lambda: VirtualGpu.current.gpus,
     "_cuda_getDevice": lambda: torch.accelerator.current_device_index(),
     "_cuda_setDevice": _exchange_device,
     "_cuda_exchangeDevice": _exchange_device,
@@ -65,7 +65,7 @@ def define(patches: Patches, owner: Any, name: str, value: Any) -> None:
 
 
 def offer(patches: Patches, gpus: int) -> None:
-    Worker.current.gpus = gpus
+    VirtualGpu.current.gpus = gpus
     patches.set(torch.cuda, "_cached_device_count", gpus)
 
 
@@ -81,8 +81,8 @@ def install(patches: Patches) -> None:
     patches.set(torch.cuda, "_CudaDeviceProperties", DeviceProperties)
     patches.set(torch.cuda, "_initialized", True)
     patches.set(torch.cuda, "_is_in_bad_fork", lambda: False)
-    offer(patches, Worker.current.gpus)
-    patches.set(torch.cuda, "_device_count_amdsmi", lambda: Worker.current.gpus)
+    offer(patches, VirtualGpu.current.gpus)
+    patches.set(torch.cuda, "_device_count_amdsmi", lambda: VirtualGpu.current.gpus)
     patches.set(torch.cuda, "_exchange_device", _exchange_device)
     patches.set(torch.cuda, "_maybe_exchange_device", _maybe_exchange_device)
     patches.set(torch.cuda, "Stream", Stream)

@@ -5,7 +5,6 @@ import functools
 import hashlib
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,11 +13,11 @@ from triton.backends import backends
 from triton.backends.amd.driver import HIPDriver
 from triton.backends.driver import GPUDriver
 
-from torchext.gpu import memory, messages
+from torchext.gpu import memory
 from torchext.gpu.properties import current_properties
 from torchext.gpu.stand_ins import GUESSED_TIME
+from torchext.gpu.state import Timed, VirtualGpu
 from torchext.patching import Patches, expect
-from torchext.processes import send
 from torchext.targets import Profile
 from torchext.targets.installed import triton_identity
 
@@ -63,7 +62,7 @@ class _Launcher:
 
 def _benchmark(call: Callable[[], Any], *, quantiles: Sequence[float] | None = None, **_: Any) -> Any:
     call()  # an autotuner's candidate is compiled by its first launch
-    send(None)
+    VirtualGpu.current.tell(Timed())
     return GUESSED_TIME if quantiles is None else [GUESSED_TIME] * len(quantiles)
 
 
@@ -79,7 +78,7 @@ class VirtualDriver(HIPDriver):  # type: ignore[misc]
 
 def _once_a_build(triton_key: Callable[[], str]) -> Callable[[], str]:
     """It reads all of libtriton, so the first run to get here does it for the others."""
-    root = Path(os.environ[messages.ASSIGNMENT]).parents[1]
+    root = VirtualGpu.current.shared
 
     @functools.cache
     def shared() -> str:

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torchext.errors import BuildError
 from torchext.gpu import host_weights, memory
 from torchext.gpu.failures import user_frame
-from torchext.gpu.worker import Worker
+from torchext.gpu.state import VirtualGpu
 
 aten = torch.ops.aten
 
@@ -237,19 +237,20 @@ def _read(operator: _Operator, tensor: Any) -> Any:
     """Its values. The model's own code gets guesses or zeros for unknown ones, so that it goes on."""
     if memory.is_known(tensor):
         return memory.values(tensor)
+    gpu = VirtualGpu.current
     if _is_compiling():
         raise BuildError(
-            f"compiling {Worker.current.label} needs a tensor's values, which a virtual GPU does not have",
+            f"compiling {gpu.label} needs a tensor's values, which a virtual GPU does not have",
             hint="turn freezing off, or record the model on one node",
         )
     frame = user_frame(traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)[::-1])
     place = f"{frame.filename}:{frame.lineno}" if frame else f"the operator {operator.name}"
-    Worker.current.guesses += 1
-    if not place.startswith(Worker.current.readers):
-        Worker.current.reads[place] += 1
-        if Worker.current.reads[place] > _GUESSES_IN_ONE_PLACE:
-            Worker.current.leave_loop(place)
-        Worker.current.note(f"{place} depends on a tensor's values; only the path for zeros is prebuilt")
+    gpu.guesses += 1
+    if not place.startswith(gpu.readers):
+        gpu.reads[place] += 1
+        if gpu.reads[place] > _GUESSES_IN_ONE_PLACE:
+            gpu.leave_loop(place)
+        gpu.note(f"{place} depends on a tensor's values; only the path for zeros is prebuilt")
     if memory.has_values(tensor):
         return memory.values(tensor)
     return torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)

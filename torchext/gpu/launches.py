@@ -13,12 +13,11 @@ from torch._inductor.runtime import benchmarking, triton_heuristics
 from torchext.gpu import memory
 from torchext.gpu.properties import current_properties
 from torchext.gpu.stand_ins import GUESSED_TIME
-from torchext.gpu.worker import Worker
+from torchext.gpu.state import Timed, VirtualGpu
 from torchext.hooks import triton_hook
 from torchext.hooks.tuning import DESCENT, has_winner
 from torchext.job.misses import Miss, Reason
 from torchext.patching import Patches, expect
-from torchext.processes import send
 from torchext.targets import Profile
 
 _ITEM = re.compile(r"\b(u\d+) = .*\.item\(\)$", re.MULTILINE)
@@ -38,7 +37,9 @@ def _run(kernel: Any, *args: Any, **kwargs: Any) -> None:
     kernel.has_run = True
     del kernel.launchers[1:]
     if kernel.inductor_meta.get("combo_tuning_groups"):
-        Worker.current.note("a combo kernel's blocks follow timings; only its starting configs are prebuilt")
+        VirtualGpu.current.note(
+            "a combo kernel's blocks follow timings; only its starting configs are prebuilt"
+        )
     for name, argument in zip(kernel.fn.arg_names, args, strict=False):
         if kernel.custom_kernel or not name.startswith("in_ptr"):
             memory.forget(argument)
@@ -56,8 +57,8 @@ def _would_descend(kernel: Any) -> bool:
 
 def _benchmark(benchmarker: Any, _callable: Callable[[], Any], *args: Any, **kwargs: Any) -> float:
     _callable()
-    Worker.current.timings += 1
-    send(None)
+    VirtualGpu.current.timings += 1
+    VirtualGpu.current.tell(Timed())
     return GUESSED_TIME
 
 
@@ -109,7 +110,7 @@ def install(patches: Patches) -> None:
 
 
 def check(profile: Profile) -> None:
-    before = Worker.current.timings
+    before = VirtualGpu.current.timings
     tensor = torch.empty(1, device="cuda")
     expect("a benchmark", benchmarking.benchmarker.benchmark(torch.neg, (tensor,), {}), GUESSED_TIME)
-    Worker.current.timings = before
+    VirtualGpu.current.timings = before

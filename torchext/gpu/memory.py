@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from torchext.gpu.worker import Worker
+from torchext.gpu.state import VirtualGpu
 from torchext.targets.installed import is_rocm_torch
 
 _VALUES, _GUESSED, _BLOCK = "_torchext_values", "_torchext_guessed", "_torchext_block"
@@ -41,7 +41,7 @@ class _Block:
             used[self.index] += _rounded(size) - _rounded(self.size)
             is_larger, self.size = size > self.size, size
         if is_larger:
-            Worker.current.reach(used[self.index])
+            VirtualGpu.current.reach(used[self.index])
 
 
 def _rounded(size: int) -> int:
@@ -107,12 +107,12 @@ def allocate_storage(size: int, index: int | None = None) -> Any:
 
 def take_workspace(index: int) -> None:
     """The first matrix product on a device does, for good."""
-    if index not in Worker.current.workspaces:
+    if index not in VirtualGpu.current.workspaces:
         try:
             size = torch.backends.cuda.cublas_workspace_size()
         except (AttributeError, RuntimeError):  # only a recent ROCm build can say
             size = 32 << 20
-        Worker.current.workspaces[index] = allocate_storage(size, index)
+        VirtualGpu.current.workspaces[index] = allocate_storage(size, index)
 
 
 def is_virtual(value: Any) -> bool:

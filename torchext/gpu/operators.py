@@ -19,7 +19,7 @@ from torchext.gpu import host_weights, memory, overrides
 from torchext.gpu.evaluate import evaluate
 from torchext.gpu.failures import describe
 from torchext.gpu.stand_ins import untraced
-from torchext.gpu.worker import Worker
+from torchext.gpu.state import VirtualGpu
 from torchext.patching import Patches, expect
 from torchext.targets import Profile
 
@@ -93,7 +93,7 @@ def _body_or_shapes(name: str) -> Callable[..., Any]:
         except (TorchextError, triton.TritonError):
             raise
         except Exception as error:
-            Worker.current.note(
+            VirtualGpu.current.note(
                 f"Triton kernels inside {name} may be missing; it stopped at {describe(error)[0]}"
             )
             return evaluate(name, *args, **kwargs)

@@ -11,7 +11,7 @@ import torch
 
 from torchext.errors import TorchextError
 from torchext.gpu.failures import describe
-from torchext.gpu.worker import Worker
+from torchext.gpu.state import VirtualGpu
 from torchext.job.misses import Miss, Reason
 
 _IN_TRITON = ("triton", "helion", "native")  # the last is plain Python over other operators
@@ -37,7 +37,7 @@ def launch_kernels(name: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             raise
         except Exception as error:
             why = f"torch's own kernel for it stopped on the virtual GPU, at {describe(error)[0]}"
-        Worker.current.note(f"{name} is not prebuilt: {why}")
+        VirtualGpu.current.note(f"{name} is not prebuilt: {why}")
         Miss(
             "kernel",
             f"of {name}",

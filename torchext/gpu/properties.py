@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from torchext.gpu.worker import Worker
+from torchext.gpu.state import VirtualGpu
 from torchext.targets import Profile, target_like
 
 DEVICE_COUNT = 8  # what torch's stand-in device guard offers
@@ -80,7 +80,7 @@ class DeviceProperties:
 
 
 def current_profile() -> Profile:
-    return Worker.current.profile
+    return VirtualGpu.current.profile
 
 
 def current_properties() -> DeviceProperties:

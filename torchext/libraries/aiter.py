@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from torchext.gpu import operators
-from torchext.gpu.worker import Worker
+from torchext.gpu.state import VirtualGpu
 from torchext.job.misses import Miss, Reason
 from torchext.patching import Patches
 
@@ -17,12 +17,12 @@ def _count_unless_built(core: Any, name: str) -> None:
     """AITER builds a module that it cannot import, and one that has code for other GPUs alone."""
     spec = importlib.util.find_spec(name if "AITER_JIT_DIR" in os.environ else f"aiter.jit.{name}")
     targets = core._so_offload_archs(spec.origin) if spec and hasattr(core, "_so_offload_archs") else ()
-    if spec is None or (targets and Worker.current.profile.target not in targets):
+    if spec is None or (targets and VirtualGpu.current.profile.target not in targets):
         detail = "AITER builds it with hipcc, as the image lacks it for this GPU; a pack holds none"
         Miss("kernel", name, Reason.COMPILED_ON_THE_NODE, detail).count()
 
 
-def join(patches: Patches) -> None:
+def patch(patches: Patches) -> None:
     """Once `aiter.jit.core` has been imported. Each native call starts by finding or building its library."""
     core = sys.modules["aiter.jit.core"]
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from torchext.gpu import memory
 from torchext.gpu.stand_ins import untraced
-from torchext.gpu.worker import Worker
+from torchext.gpu.state import VirtualGpu
 from torchext.job.misses import Miss, Reason
-from torchext.libraries.starting import Server, change_arguments, leave_rccl_alone, share_one_node
+from torchext.libraries.server import Server, change_arguments, leave_rccl_alone, share_one_node
 from torchext.patching import Patches
 from torchext.rehearsal import variants
 
@@ -56,7 +56,7 @@ def _build_no_hip_modules(patches: Patches, module: Any) -> None:
             if find(spec=spec, scope=scope) is None:
                 detail = "SGLang builds it with hipcc, unless its own cache has it; a pack holds none"
                 Miss("kernel", spec.module_name, Reason.COMPILED_ON_THE_NODE, detail).count()
-                Worker.current.note("SGLang's own HIP modules are not in the pack")
+                VirtualGpu.current.note("SGLang's own HIP modules are not in the pack")
             return scope
 
         return call

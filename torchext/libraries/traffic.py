@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import httpx
 
 from torchext._imports import when_imported
-from torchext.gpu import messages
 from torchext.lookup.role import Role
 from torchext.patching import Patches
 from torchext.processes import send
+from torchext.rehearsal import messages
 
 Options = Mapping[str, Any]
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from torchext.compiler.recipe import KernelConfigs
 from torchext.errors import BuildError, UnsupportedError
-from torchext.gpu import messages
-from torchext.rehearsal import ranks
+from torchext.gpu.state import Barrier, Fetch, Group, Peer, Post
+from torchext.rehearsal import messages, ranks
 from torchext.rehearsal.command import Call, Command
 from torchext.rehearsal.run import Run
 from torchext.sandbox import layers
@@ -38,8 +38,8 @@ class Cluster:
         self.groups: set[tuple[int, ...]] = set()
         self._last_compile = 0  # the step that it followed
         self._posts: dict[Any, list[Any]] = collections.defaultdict(list)
-        self._taken = collections.Counter[messages.Fetch]()
-        self._waiting: list[tuple[Run, Connection, messages.Fetch]] = []
+        self._taken = collections.Counter[Fetch]()
+        self._waiting: list[tuple[Run, Connection, Fetch]] = []
         self._plan = self._choose()
 
     def having(self, state: str) -> list[Run]:
@@ -83,7 +83,7 @@ class Cluster:
                 )
             case messages.World():
                 self.world = max(filter(None, (self.world, message)), key=lambda world: world.size)
-            case messages.Group(members):
+            case Group(members):
                 self.groups.add(members)
                 run.working.add(process)
             case messages.Compiling(is_on):
@@ -112,15 +112,15 @@ class Cluster:
                 run.is_server, run.active = True, time.monotonic()
             case messages.Served() if run.is_server:  # a program may have an HTTP server for something else
                 run.served = message
-            case messages.Post(sender, channel, value):
+            case Post(sender, channel, value):
                 self._posts[sender, channel].append(value)
-            case messages.Fetch(receiver, sender, channel):
-                if receiver == 0 and isinstance(channel, messages.Barrier):
+            case Fetch(receiver, sender, channel):
+                if receiver == 0 and isinstance(channel, Barrier):
                     self._posts[0, channel].append(layers.contents(run.layer))
                 self._waiting.append((run, process, message))
                 if self.world:
                     self._want(sender).is_urgent = True
-            case messages.Peer(rank) if self.world:
+            case Peer(rank) if self.world:
                 self._want(rank)
 
     def _compiled(self, run: Run, process: Connection, keys: Iterable[object]) -> None:
@@ -136,7 +136,7 @@ class Cluster:
             if self._taken[fetch] < len(posts) or (sender and sender.state == "over" and not sender.ending):
                 value = posts[self._taken[fetch]] if self._taken[fetch] < len(posts) else None
                 self._taken[fetch] += 1
-                if isinstance(fetch.channel, messages.Barrier):
+                if isinstance(fetch.channel, Barrier):
                     layers.adopt(run.layer, value or [])
                 with suppress(OSError):
                     process.send(value)

@@ -9,10 +9,10 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from torchext.errors import UnsupportedError, UsageError, did_you_mean
-from torchext.gpu.messages import World
 from torchext.gpu.properties import DEVICE_COUNT
 from torchext.processes.child import python_running
 from torchext.redaction import redact_command, redact_line
+from torchext.rehearsal.messages import World
 from torchext.sandbox.access import ADVICE, LAUNCHERS
 
 _SECONDS_UNTIL_HUNG = 1800.0
@@ -95,7 +95,8 @@ class Command:
         if not shutil.which(program):
             raise UnsupportedError(
                 f"this machine lacks an executable {redact_line(program)!r}",
-                hint="check the name and PATH; no shell is used, so give each argument as a word of its own",
+                hint="check the name and PATH; no shell is used, so give each argument as a word of its own. "
+                "A SOURCE or a PACK goes before --, not after it",
             )
 
 
@@ -108,7 +109,7 @@ class Call(Command):
 
     @classmethod
     def of(cls, function: Callable[[], object], name: str, any_size: bool = False) -> "Call":
-        words = tuple(python_running("torchext.rehearsal.runner", "main"))
+        words = tuple(python_running("torchext.rehearsal.call_main", "main"))
         return cls(
             words,
             idle=_SECONDS_UNTIL_HUNG,

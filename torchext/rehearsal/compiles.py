@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from torchext._imports import when_imported
-from torchext.gpu import messages
-from torchext.gpu.worker import Worker
+from torchext.gpu.state import VirtualGpu
 from torchext.hooks import triton_hook
 from torchext.lookup.role import GraphLog, Role
 from torchext.needs import private
 from torchext.patching import Patches
 from torchext.processes import send
+from torchext.rehearsal import messages
 
 _patches = Patches()
 
@@ -39,9 +39,9 @@ def watch(role: Role, any_size: bool) -> GraphLog:
                 send(messages.Graphs(log.entries, log.refusals))
                 log.entries, log.refusals = [], []
 
-    log = GraphLog(lambda: Worker.current.timings, watching, any_size, traced=tell_of_frame)
+    log = GraphLog(lambda: VirtualGpu.current.timings, watching, any_size, traced=tell_of_frame)
 
-    def join_dynamo() -> None:
+    def on_dynamo() -> None:
         from torchext.hooks import other_backends
         from torchext.hooks.backend import Backend
 
@@ -66,5 +66,5 @@ def watch(role: Role, any_size: bool) -> GraphLog:
 
     _patches.wrap(triton_hook.active(), "find", announcing)
     _patches.wrap(triton_hook.active(), "compile", _compiling())
-    when_imported("torch._dynamo", join_dynamo)
+    when_imported("torch._dynamo", on_dynamo)
     return log

@@ -6,7 +6,7 @@ A rank is a point in a mesh. A box whose opposite corners compile the same is ta
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Set
 
-from torchext.gpu.messages import World
+from torchext.rehearsal.messages import World
 
 Box = tuple[range, ...]  # along each dimension, what its positions add to the rank
 

@@ -19,7 +19,6 @@ from torchext.compiler.codegen import Codegen
 from torchext.compiler.frontend import recipe_of
 from torchext.compiler.recipe import KernelConfigs, Recipe
 from torchext.compiler.request import KernelRequest
-from torchext.gpu import messages
 from torchext.hooks import triton_hook, tuning
 from torchext.job.stats import stats
 from torchext.lookup.kernel import KernelServer
@@ -27,6 +26,7 @@ from torchext.lookup.timings import Question, Timings
 from torchext.needs import private
 from torchext.patching import Patches, probing
 from torchext.processes import send
+from torchext.rehearsal import messages
 from torchext.store import Store
 from torchext.store.entry import RECIPES
 
@@ -35,7 +35,7 @@ _MOST_REGISTERS = 512  # that a wave of any target can have
 
 
 def record(patches: Patches, store: Store, codegen: Codegen) -> None:
-    def join_inductor() -> None:
+    def on_inductor() -> None:
         needs.VIRTUAL_GPU.check()
         patches.wrap(private(_HEURISTICS).CachingAutotuner, "precompile", recorder.deferring)
         if needs.WINNERS.is_available():
@@ -44,7 +44,7 @@ def record(patches: Patches, store: Store, codegen: Codegen) -> None:
     recorder = _Recorder(store, codegen=codegen)
     recorder.timings = _Guesses(store)
     triton_hook.serve(patches, recorder)
-    patches.on_undo(when_imported(f"torch.{_HEURISTICS}", join_inductor))
+    patches.on_undo(when_imported(f"torch.{_HEURISTICS}", on_inductor))
 
 
 class _Guesses(Timings):

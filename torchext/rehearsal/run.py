@@ -19,13 +19,14 @@ from typing import Any
 
 from torchext import settings
 from torchext.errors import BuildError, Explained
-from torchext.gpu import messages, native
+from torchext.gpu import native
 from torchext.gpu.properties import DEVICE_COUNT, DeviceProperties
 from torchext.job import journal
 from torchext.job.compilers import miss_of
 from torchext.processes.logs import Log
 from torchext.processes.supervision import Silence
 from torchext.redaction import secrets_in
+from torchext.rehearsal import messages
 from torchext.rehearsal.command import Call, Command
 from torchext.rehearsal.output import LONGEST_LINE, Output
 from torchext.sandbox import hub, keeper, layers, network
@@ -96,6 +97,8 @@ class Run:
             self.command.label,
             self.rank,
             steps,
+            self.command.gpus,
+            setting.sandbox.root,
             address,
             setting.serve,
             function,
@@ -116,7 +119,6 @@ class Run:
         environ.pop("TRITON_INTERPRET", None)
         environ |= {
             messages.ASSIGNMENT: str(directory / "assignment"),
-            messages.GPUS: str(command.gpus or ""),
             journal.VARIABLE: str(directory / "journal"),
             settings.ENABLE: "0",
             # A warm cache would hide kernels from the build.
@@ -132,9 +134,7 @@ class Run:
             **{name: value.replace("\0", str(directory)) for name, value in variables.items()},
         }
         firsts = {"PATH": directory / "bin", "PYTHONPATH": Path(__file__).with_name("site")}
-        if isinstance(
-            command, Call
-        ):  # its runner starts the virtual GPU, and it sees all of that one's devices
+        if isinstance(command, Call):  # it starts its own agent, and sees all the virtual devices
             environ |= {"HIP_VISIBLE_DEVICES": "", "CUDA_VISIBLE_DEVICES": ""}
             del firsts["PYTHONPATH"]
         environ |= {

@@ -4,10 +4,10 @@ import os
 import subprocess
 from typing import Any
 
-from torchext.gpu.messages import World
 from torchext.gpu.properties import DEVICE_COUNT
 from torchext.patching import Patches
 from torchext.processes import send
+from torchext.rehearsal.messages import World
 
 
 def install(patches: Patches, chosen: int) -> None:

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
 from torchext.gpu.properties import current_properties
-from torchext.gpu.worker import Worker
+from torchext.gpu.state import VirtualGpu
 from torchext.hooks import triton_hook
 from torchext.patching import Patches
 
@@ -150,13 +150,13 @@ class _Kernel:
             for names, values in self._choices().items()
         ]
         if math.prod(map(len, choices)) > _MOST:
-            Worker.current.note(
+            VirtualGpu.current.note(
                 f"{self._name} has too many variants, so only those that were met are prebuilt"
             )
             choices = []
         pools = {name: value for name, value in launch.items() if _pool.holds(value)}
         if constants := {name for name in pools.keys() - self._free if type(pools[name]) is int}:
-            Worker.current.note(f"{self._name} is compiled for one size of KV cache, so fix that size")
+            VirtualGpu.current.note(f"{self._name} is compiled for one size of KV cache, so fix that size")
         sizes = [
             {name: _pool.resized(pools[name], size) for name in pools.keys() - constants}
             for size in _pool.sizes

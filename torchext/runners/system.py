@@ -42,9 +42,9 @@ def detect(arch: Archs | None = None, gpus: int | None = None) -> System:
     environ = dict(os.environ)
     found = visible_gpus(environ)
     if "_TORCHEXT_VIRTUAL" in environ:  # this process belongs to a command that is being prebuilt
-        from torchext.gpu.worker import Worker
+        from torchext.gpu.state import VirtualGpu
 
-        found = (Worker.current.profile,) * USUAL_NODE
+        found = (VirtualGpu.current.profile,) * USUAL_NODE
     if arch is None:
         if gpus is not None:
             raise UsageError("a number of GPUs was given without their kind", hint="add --arch")

@@ -3,17 +3,14 @@
 import os
 import socket
 import ssl
-import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
 from urllib.parse import SplitResult, urlsplit
 from urllib.request import getproxies
 
 from torchext.errors import BuildError
 from torchext.processes import run_tool
 from torchext.sandbox.access import Access, Rule, ip_of
-from torchext.sandbox.network import Network
 
 CERTIFICATE, KEY, TRUSTED = "hub.pem", "hub.key", "trusted.pem"
 _HUB = ("huggingface.co", "*.huggingface.co", "hf.co", "*.hf.co", "*.xethub.hf.co")
@@ -69,14 +66,3 @@ def proxy_for(scheme: str) -> SplitResult | None:
 
 def _both(lower: dict[str, str]) -> dict[str, str]:
     return lower | {name.upper(): value for name, value in lower.items()}
-
-
-def serve(listener: socket.socket, network: Network, root: Path) -> NoReturn:
-    def attend(connection: socket.socket) -> None:
-        from torchext.sandbox.proxy import Proxy  # most commands never come here
-
-        with connection, suppress(OSError):
-            Proxy(connection, network, root)
-
-    while True:
-        threading.Thread(target=attend, args=(listener.accept()[0],), daemon=True).start()

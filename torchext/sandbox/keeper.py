@@ -57,7 +57,7 @@ def keep(orders: Orders) -> NoReturn:
         stack.callback(watch.objects.remove)
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN))
         environ = {**orders.environ, **gateway.variables(listener, orders.access, orders.root)}
-        _in_background(gateway.serve, listener, network, orders.root)
+        _in_background(_serve_gateway, listener, network, orders.root)
 
         starter = _watched_thread(watch, is_optional=orders.access.is_open)
         # With a preexec_fn it forks. A vfork may hold the GIL, which the answer to its execve needs.
@@ -103,6 +103,17 @@ def _watched_thread(watch: Watch, is_optional: bool) -> ThreadPoolExecutor:
             hint="use Linux 5.5 or later; with --allow-host all it runs, and can reach and change anything",
         ) from None
     return watched
+
+
+def _serve_gateway(listener: socket.socket, network: Network, root: Path) -> NoReturn:
+    def attend(connection: socket.socket) -> None:
+        from torchext.sandbox.proxy import Proxy  # most commands never come here
+
+        with connection, suppress(OSError):
+            Proxy(connection, network, root)
+
+    while True:
+        _in_background(attend, listener.accept()[0])
 
 
 def _outlive(lifeline: int) -> None:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from torchext.errors import BuildError, UsageError, did_you_mean
 from torchext.gpu.failures import describe, explained_cause
 from torchext.gpu.operators import replace_kernels
-from torchext.gpu.worker import Worker
+from torchext.gpu.state import VirtualGpu
 from torchext.hooks.backend import Backend
 from torchext.job.stats import stats
 from torchext.processes import send
@@ -169,7 +169,9 @@ def _mark_dimensions(inputs: Inputs, dynamic: tuple[str, ...]) -> None:
             if tensor.dim() > dimension and (name == "batch" or tensor.dim() < 4):  # an image has no sequence
                 torch._dynamo.maybe_mark_dynamic(tensor, dimension)
                 if tensor.size(dimension) == 1:
-                    Worker.current.note(f"torch specializes a {name} size of 1; give a larger one as well")
+                    VirtualGpu.current.note(
+                        f"torch specializes a {name} size of 1; give a larger one as well"
+                    )
 
 
 def _run_once(model: Model, compiled: Any, inputs: Inputs, options: SourceOptions) -> None:
@@ -210,12 +212,12 @@ def _optimizer(model: Model, options: SourceOptions) -> Any:
 @contextlib.contextmanager
 def _tolerating_guesses() -> Iterator[None]:
     """A model that was given zeros for its values is not at fault if it then raises."""
-    worker = Worker.current
-    before = worker.guesses
+    gpu = VirtualGpu.current
+    before = gpu.guesses
     try:
         yield
     except Exception as error:
         is_compilers = isinstance(error, torch._dynamo.exc.BackendCompilerFailed) or explained_cause(error)
-        if worker.guesses == before or is_compilers:
+        if gpu.guesses == before or is_compilers:
             raise
-        worker.note(f"nothing is prebuilt past an error on that path: {'; '.join(describe(error))}")
+        gpu.note(f"nothing is prebuilt past an error on that path: {'; '.join(describe(error))}")

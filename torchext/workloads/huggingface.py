@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from torchext.errors import UnsupportedError, UsageError, did_you_mean
-from torchext.gpu.worker import Worker
+from torchext.gpu.state import VirtualGpu
 from torchext.workloads.hf_inputs import example_inputs
 from torchext.workloads.model import Inputs, Model
 from torchext.workloads.options import listed
@@ -41,7 +41,7 @@ def _load(source: ModelSource) -> Model:
         model = _instantiate(source, model_class, config, dtype)
     place_model(model, None)
     if getattr(config, "quantization_config", None):
-        Worker.current.note("the config asks for quantization; the model was traced without it")
+        VirtualGpu.current.note("the config asks for quantization; the model was traced without it")
     if options.decode and not model.can_generate():
         raise UsageError(f"{type(model).__name__} cannot decode", hint="choose another with --model-class")
     batches = listed(options.batch_sizes) or [1]
@@ -122,13 +122,13 @@ class _Enough(Exception):
 
 def _generate(model: Any, cache_length: int, compiled: Any, inputs: Inputs) -> None:
     """Let `generate` make the calls, so that they have the arguments that they have on a node."""
-    worker = Worker.current
+    gpu = VirtualGpu.current
     steps = itertools.count()
-    notes = list(worker.notes)
+    notes = list(gpu.notes)
 
     def step(*args: Any, **kwargs: Any) -> Any:
         # What generate itself reads, such as whether to stop, shapes no graph.
-        worker.notes[:] = notes
+        gpu.notes[:] = notes
         if next(steps) == _STEPS:
             raise _Enough
         model._compiled_call_impl = None
@@ -136,7 +136,7 @@ def _generate(model: Any, cache_length: int, compiled: Any, inputs: Inputs) -> N
             return compiled(*args, **kwargs)
         finally:
             model._compiled_call_impl = step
-            notes[:] = worker.notes
+            notes[:] = gpu.notes
 
     model._compiled_call_impl = step
     try:
@@ -151,4 +151,4 @@ def _generate(model: Any, cache_length: int, compiled: Any, inputs: Inputs) -> N
         pass
     finally:
         model._compiled_call_impl = None
-        worker.notes[:] = notes
+        gpu.notes[:] = notes

@@ -33,12 +33,6 @@ class ModelSource:
         path = os.path.relpath(self.location)
         return f"{os.path.basename(path) if path.startswith(os.pardir) else path}:{self.factory}"
 
-    def run(self, backend: Callable[..., Any]) -> None:
-        """Send every graph through `backend`, a Dynamo backend. Only a worker may call this."""
-        from torchext.workloads.calling import call_model
-
-        call_model(self, backend)
-
 
 def parse_source(source: str | Callable[[], Any], options: SourceOptions | None = None) -> ModelSource:
     """Refuses whatever can be refused before a worker starts."""

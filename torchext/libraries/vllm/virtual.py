@@ -12,7 +12,7 @@ from torchext.gpu import memory
 from torchext.gpu.operators import replace
 from torchext.gpu.stand_ins import nothing, untraced
 from torchext.libraries import traffic
-from torchext.libraries.starting import Server, change_arguments, leave_rccl_alone, share_one_node
+from torchext.libraries.server import Server, change_arguments, leave_rccl_alone, share_one_node
 from torchext.patching import Patches
 from torchext.rehearsal import variants
 

@@ -7,7 +7,7 @@ import sys
 
 sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
 if "_TORCHEXT_VIRTUAL" in os.environ and importlib.util.find_spec("torchext"):
-    importlib.import_module("torchext.rehearsal.process").start()
+    importlib.import_module("torchext.rehearsal.agent").start()
 _ours = sys.modules.pop(__name__)
 if importlib.util.find_spec(__name__):
     importlib.import_module(__name__)

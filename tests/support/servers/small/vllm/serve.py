@@ -37,9 +37,8 @@ def gather(tensors, prompts, length, blocks):
 
 def main():
     import vllm.compilation.decorators  # noqa: F401
-    from torchext.gpu import messages
     from torchext.processes import send
-    from torchext.rehearsal import variants
+    from torchext.rehearsal import messages, variants
 
     blocks = int(sys.argv[1])
     cache = torch.empty(blocks, 1 << 16, dtype=torch.uint8, device="cuda")

@@ -1,4 +1,4 @@
-"""The one launcher: it runs a command in a sandbox, on a virtual GPU of each profile."""
+"""Runs a command in a sandbox, on a virtual GPU of each profile."""
 
 import os
 import pickle
@@ -9,12 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from torchext.errors import UnsupportedError, UsageError
-from torchext.gpu import messages
-from torchext.gpu.worker import Worker
 from torchext.processes import Scratch, usable_cores
 from torchext.processes.logs import Log, open_log
 from torchext.progress import Progress
-from torchext.rehearsal import endings
+from torchext.rehearsal import endings, messages
 from torchext.rehearsal.cluster import Cluster
 from torchext.rehearsal.command import Call, Command
 from torchext.rehearsal.run import Setting
@@ -73,13 +71,14 @@ def run_command(
 
 
 def _refuse_nesting() -> None:
-    if messages.ASSIGNMENT in os.environ and type(getattr(Worker, "current", None)) is Worker:
+    if messages.ASSIGNMENT not in os.environ:
+        return
+    if (given := messages.assignment()).function:
         raise UsageError(
-            f"the file of {Worker.current.label} starts a build when a worker imports it",
+            f"the file of {given.label} starts a build when a worker imports it",
             hint='put that call under `if __name__ == "__main__":`',
         )
-    if messages.ASSIGNMENT in os.environ:
-        raise UnsupportedError("the command starts a build of its own")
+    raise UnsupportedError("the command starts a build of its own")
 
 
 def _start_runs(clusters: Sequence[Cluster], setting: Setting, slots: int) -> bool:

@@ -1,4 +1,4 @@
-"""Waits for a program to import a server, and then patches it."""
+"""Waits for a program to import one of these libraries, and then patches it."""
 
 import threading
 from importlib import import_module
@@ -12,17 +12,17 @@ _patches = Patches()
 _first = threading.Lock()  # SGLang may borrow operators from vLLM
 
 
-def join(role: Role, log: GraphLog) -> None:
+def install_hooks(role: Role, log: GraphLog) -> None:
     def start_virtually(module: str) -> None:
         if _first.acquire(blocking=False):
-            _ours(module).SERVER.join(_patches, role)
+            _ours(module).SERVER.install(_patches, role)
 
     when_imported("vllm.compilation.decorators", lambda: _ours("vllm.graphs").serve(_patches, role, log))
     when_imported("vllm.utils.jit_monitor", lambda: _ours("vllm.monitor").patch(_patches, role is Role.NODE))
     if role is not Role.NODE:
         when_imported("vllm", lambda: start_virtually("vllm.virtual"))
         when_imported("sglang", lambda: start_virtually("sglang"))
-        when_imported("aiter.jit.core", lambda: _ours("aiter").join(_patches))
+        when_imported("aiter.jit.core", lambda: _ours("aiter").patch(_patches))
 
 
 def _ours(module: str) -> Any:

@@ -9,14 +9,14 @@ from functools import partial
 from typing import Any
 
 from torchext._imports import when_imported
-from torchext.gpu import device, messages
+from torchext.gpu import device
 from torchext.gpu.properties import DEVICE_COUNT
-from torchext.gpu.worker import Worker
+from torchext.gpu.state import VirtualGpu
 from torchext.libraries import traffic
 from torchext.lookup.role import Role
 from torchext.patching import MissingHookPoint, Patches, probing
 from torchext.processes import send
-from torchext.rehearsal import variants
+from torchext.rehearsal import messages, variants
 
 Patch = Callable[[Patches, Any], None]  # takes a module of the server's
 
@@ -30,12 +30,12 @@ class Server:
     patches: Mapping[str, Patch]  # by module
     patches_for_builds: Mapping[str, Patch]
 
-    def join(self, patches: Patches, role: Role) -> None:
+    def install(self, patches: Patches, role: Role) -> None:
         """In each process of a command, once it has imported the package."""
         for name, value in self.variables.items():
             patches.set_variable(name, value)
         home = sys.modules[self.package].__path__[0]
-        Worker.current.readers += tuple(os.path.join(home, each) for each in self.readers)
+        VirtualGpu.current.readers += tuple(os.path.join(home, each) for each in self.readers)
         device.offer(patches, DEVICE_COUNT)
         traffic.drive(patches, role, self.options)
         wanted = [*self.patches.items()]
@@ -50,7 +50,7 @@ class Server:
             with probing():
                 patch(patches, sys.modules[module])
         except MissingHookPoint as error:
-            Worker.current.note(f"torchext does not know this release of {self.package}: {error.message}")
+            VirtualGpu.current.note(f"torchext does not know this release of {self.package}: {error.message}")
 
 
 def change_arguments(parsed: Namespace, changes: Mapping[str, Any]) -> None:

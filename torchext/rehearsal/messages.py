@@ -1,12 +1,18 @@
-"""What a user's command is told, and what its processes tell the build. Kernels go as `KernelConfigs`."""
+"""What the supervisor tells an agent, and what agents tell it.
 
+Kernels go as `KernelConfigs`. An agent also passes on what its virtual GPU says: see `gpu.state`.
+"""
+
+import functools
+import os
+import pickle
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torchext.targets import Profile, Software
 
 ASSIGNMENT = "_TORCHEXT_VIRTUAL"  # names a pickled `Assignment`, and makes a process a virtual GPU
-GPUS = "_TORCHEXT_GPUS"
 
 
 class World(NamedTuple):
@@ -36,10 +42,17 @@ class Assignment:
     label: str
     rank: int
     steps: int | None
+    gpus: int | None
+    shared: Path
     address: str
     serve: bytes  # a pickled function, to call once Triton is imported
     function: bytes | None  # that of a `Call`
     counts_compilers: bool
+
+
+@functools.cache
+def assignment() -> Assignment:
+    return pickle.loads(Path(os.environ[ASSIGNMENT]).read_bytes())  # type: ignore[no-any-return]
 
 
 class Started(NamedTuple):
@@ -113,35 +126,3 @@ class Served(NamedTuple):
 
     requests: int
     what: str
-
-
-class Group(NamedTuple):
-    """Its members once it is used, and none when it is made."""
-
-    ranks: tuple[int, ...]
-
-
-class Post(NamedTuple):
-    sender: int
-    channel: Any
-    value: Any
-
-
-class Fetch(NamedTuple):
-    """Answered with the next value that `sender` posts there, or None if it has ended."""
-
-    receiver: int
-    sender: int
-    channel: Any
-
-
-class Barrier(NamedTuple):
-    """The channel on which ranks wait for files that the first one makes."""
-
-    ranks: tuple[int, ...]
-
-
-class Peer(NamedTuple):
-    """A rank that exchanges tensors with this one alone, as another stage of a pipeline does."""
-
-    rank: int

@@ -1,9 +1,8 @@
-"""Makes one process of a user's command a virtual GPU, part by part as it imports torch, Triton and Inductor.
+"""Makes one process of a command a virtual GPU, part by part as it imports torch, Triton and Inductor.
 
 Nothing is imported earlier than the program would: those modules read variables that it may set on its way.
 """
 
-import functools
 import os
 import pickle
 import sys
@@ -14,13 +13,14 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from torchext._imports import when_imported
-from torchext.gpu import amdsmi, messages, native, startup
+from torchext.gpu import amdsmi, native, startup
 from torchext.gpu.properties import DEVICE_COUNT, DeviceProperties
-from torchext.gpu.worker import Worker
+from torchext.gpu.state import VirtualGpu
 from torchext.job.compilers import count_compilers
 from torchext.needs import private
 from torchext.patching import Patches
-from torchext.processes import report_to, send
+from torchext.processes import ask, report_to, send
+from torchext.rehearsal import messages
 from torchext.sandbox import layers, trackers
 from torchext.targets.installed import local_software
 
@@ -28,8 +28,14 @@ _VISIBLE = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _patches = Patches()
 
 
+class _Connected(VirtualGpu):
+    """Other ranks are reached through the supervisor."""
+
+    tell, ask = staticmethod(send), staticmethod(ask)  # type: ignore[assignment]
+
+
 @dataclass
-class _Reporter(Worker):
+class _Reporter(_Connected):
     """Tells everything at once, since the build may end this process at any time."""
 
     limit: int | None = None  # of steps
@@ -61,22 +67,17 @@ class _Reporter(Worker):
         _stop(f"{place} kept reading values that a virtual GPU does not have")
 
 
-@functools.cache
-def assignment() -> messages.Assignment:
-    return pickle.loads(Path(os.environ[messages.ASSIGNMENT]).read_bytes())  # type: ignore[no-any-return]
-
-
 def start(is_torch_imported: bool = False) -> None:
     """Before the program runs, or else, if it has changed PYTHONPATH, at the end of `import torch`."""
-    if hasattr(Worker, "current"):
+    if hasattr(VirtualGpu, "current"):
         return
-    given = assignment()
+    given = messages.assignment()
     report_to(given.address)
-    if given.function:  # its runner tells all at the end
-        Worker.current = worker = Worker(given.profile, given.label)
+    if given.function:  # `call_main` tells its notes and its peak at the end
+        VirtualGpu.current = gpu = _Connected(given.profile, given.label, given.shared)
     else:
-        Worker.current = worker = _Reporter(given.profile, given.label, limit=given.steps)
-    native.set_device(DeviceProperties.of(worker.profile))
+        VirtualGpu.current = gpu = _Reporter(given.profile, given.label, given.shared, limit=given.steps)
+    native.set_device(DeviceProperties.of(gpu.profile))
     sys.modules["amdsmi"] = amdsmi
     trackers.turn_off(_patches)
     layers.patch_safetensors(_patches)
@@ -90,12 +91,12 @@ def start(is_torch_imported: bool = False) -> None:
         from torchext.gpu import collectives
         from torchext.rehearsal import torchrun
 
-        worker.gpus = _count_gpus()
+        gpu.gpus = _count_gpus()
         _install([name for name in startup.GROUPS if name not in ("driver", "launches")])
         collectives.install(_patches)
         when_imported("torch.distributed.launcher.api", lambda: torchrun.install(_patches, given.rank))
-        if isinstance(worker, _Reporter):
-            _count_steps(worker)
+        if isinstance(gpu, _Reporter):
+            _count_steps(gpu)
         if logs:
             os.environ["TORCH_LOGS"] = logs
             private("_logging")._init_logs()
@@ -109,7 +110,7 @@ def start(is_torch_imported: bool = False) -> None:
 
     def on_inductor() -> None:
         _install(["launches"])
-        startup.check(worker)
+        startup.check(gpu)
 
     if is_torch_imported:
         on_torch()
@@ -129,22 +130,20 @@ def _count_gpus() -> int:
     if visible := next(filter(None, map(os.environ.get, _VISIBLE)), None):
         return min(len(visible.split(",")), DEVICE_COUNT)
     is_torchrun = any(Path(word).name in ("torchrun", "torch.distributed.run") for word in sys.orig_argv[:4])
-    return int(
-        os.environ.get(messages.GPUS) or (DEVICE_COUNT if is_torchrun or "LOCAL_RANK" in os.environ else 1)
-    )
+    return messages.assignment().gpus or (DEVICE_COUNT if is_torchrun or "LOCAL_RANK" in os.environ else 1)
 
 
-def _count_steps(worker: _Reporter) -> None:
+def _count_steps(gpu: _Reporter) -> None:
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     from torchext.gpu.stand_ins import leave_untraced
 
     def hook(optimizer: Any, *_: Any) -> None:
-        worker.stepped = optimizer
+        gpu.stepped = optimizer
         # A compiled step must make the graphs that it makes on a node. All it does here is that assignment.
         if not torch.compiler.is_dynamo_compiling():
-            worker.count_step()
+            gpu.count_step()
 
     register_optimizer_step_post_hook(leave_untraced(hook))
 

@@ -10,13 +10,12 @@ import traceback
 from typing import Any, NoReturn
 
 from torchext.errors import BuildError, Explained, UnsupportedError
-from torchext.gpu import messages
 from torchext.gpu.failures import describe, explained_cause
-from torchext.gpu.worker import Worker
+from torchext.gpu.state import VirtualGpu
 from torchext.patching import SUPPORTED
 from torchext.processes import send
 from torchext.processes.child import portable
-from torchext.rehearsal import process
+from torchext.rehearsal import agent, messages
 from torchext.targets.installed import triton_root
 
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000  # a compiler keeps most of what it makes
@@ -28,12 +27,16 @@ def main() -> NoReturn:
     answer: Any
     try:
         _become_a_gpu()
-        answer = messages.Returned(pickle.loads(process.assignment().function or b"")())
+        answer = messages.Returned(pickle.loads(messages.assignment().function or b"")())
     except BaseException as error:
         traceback.print_exc()
-        message = f"{Worker.current.label} failed on the virtual {Worker.current.profile.name}"
+        message = f"{VirtualGpu.current.label} failed on the virtual {VirtualGpu.current.profile.name}"
         answer = portable(explained_cause(error) or BuildError(message, evidence=describe(error)))
-    for each in (*map(messages.Note, Worker.current.notes), messages.Peak(Worker.current.peak), answer):
+    for each in (
+        *map(messages.Note, VirtualGpu.current.notes),
+        messages.Peak(VirtualGpu.current.peak),
+        answer,
+    ):
         send(each)
     sys.stdout.flush()
     os._exit(isinstance(answer, Explained))
@@ -42,11 +45,11 @@ def main() -> NoReturn:
 def _become_a_gpu() -> None:
     gc.disable()  # importing torch makes millions of objects and almost no garbage
     try:
-        process.start()
+        agent.start()
         triton_root()  # says what to install if there is none
         from torch._inductor import compile_fx  # noqa: F401
     except Exception as error:
-        message = f"cannot set up a virtual {Worker.current.profile.name} for {Worker.current.label}"
+        message = f"cannot set up a virtual {VirtualGpu.current.profile.name} for {VirtualGpu.current.label}"
         if isinstance(error, Explained):
             raise UnsupportedError(
                 message, evidence=[error.message, *error.evidence], hint=error.hint
