@@ -73,8 +73,8 @@ def _software() -> Result:
     software = local_software()
     found = {"torchext": __version__, **software.to_json(), "system": platform.platform()}
     absent = {"hip": "not a ROCm build of torch"}
-    lines = [f"{name:<10}{value or absent.get(name, 'not installed')}" for name, value in found.items()]
-    return Result({"builds": found}, lines)
+    first, *rows = ((name, value or absent.get(name, "not installed")) for name, value in found.items())
+    return Result({"builds": found}, table(first, rows, left=2))
 
 
 def _needs() -> Result:

@@ -1,10 +1,13 @@
 """What a command hands back, and the pieces that commands draw it with."""
 
+import io
 import os
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TextIO
+
+_NEVER_WRAPPED = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -44,15 +47,20 @@ def say(line: str) -> None:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], *, left: int = 1) -> list[str]:
     """Aligned lines. The first `left` columns are set to the left, and the others to the right."""
-    cells = [[printable(str(cell)).replace("\n", "\\n") for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "  ".join(
-            cell.ljust(width) if index < left else cell.rjust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in cells
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    columns = [
+        Text("\n".join(printable(str(cell)).replace("\n", "\\n") for cell in column))
+        for column in zip(header, *rows, strict=True)
     ]
+    sides = (Column(justify="left" if index < left else "right") for index in range(len(header)))
+    grid = Table.grid(*sides, padding=(0, 2))
+    grid.add_row(*columns)  # a cell for each value would take seconds for a large pack
+    console = Console(file=(drawn := io.StringIO()), width=_NEVER_WRAPPED, height=1, color_system=None)
+    console.print(grid)
+    return [line.rstrip() for line in drawn.getvalue().splitlines()]
 
 
 def size(count: float) -> str:

@@ -77,7 +77,7 @@ def pull(reference: OciReference, file: str, known: str | None, callback: Any) -
     callback.set_size(layers[0]["size"])
     content = hashlib.sha256()
     with client.get_blob(client.artifact, layers[0]["digest"], stream=True) as blob, open(file, "wb") as copy:
-        for chunk in blob.iter_content(1 << 20):
+        for chunk in blob.iter_content(1 << 16):
             content.update(chunk)
             copy.write(chunk)
             callback.relative_update(len(chunk))

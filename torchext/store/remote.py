@@ -32,6 +32,7 @@ from torchext.store.writing import output_path
 
 NODE_SILENCE = 30.0  # seconds without a byte, after which a transfer counts as stalled
 _COMMAND_PATIENCE = Patience(silent=120.0, total=6 * 3600.0)
+_SLOWEST_UPLOAD = 64_000  # bytes a second
 FRESH_SECONDS = 60.0  # an answer, good or bad, stands this long, so that a node's ranks ask once
 
 _log = logging.getLogger("torchext")
@@ -187,9 +188,10 @@ def push(source: PackAddress, destination: PackAddress, progress: Progress) -> t
         return pull(source, destination, progress), None
     pack = _checked(Path(source.location), source)
     pack.check_pin(destination)
-    digest, replaced = transfer(
-        "push to", destination, partial(upload, pack.path), _COMMAND_PATIENCE, progress
-    )
+    # Libraries tell of an upload only once a large part of it, or all, has arrived.
+    silent = _COMMAND_PATIENCE.silent + os.path.getsize(pack.path) / _SLOWEST_UPLOAD
+    patience = Patience(silent, _COMMAND_PATIENCE.total)
+    digest, replaced = transfer("push to", destination, partial(upload, pack.path), patience, progress)
     if replaced:
         warnings.warn(f"this took the place of {replaced}", stacklevel=2)
     return pack, digest

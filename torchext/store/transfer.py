@@ -4,12 +4,8 @@ A child can be stopped at a deadline whatever its library is waiting for, and it
 loop and a cloud SDK out of the user's process, which may fork later.
 """
 
-import ctypes
 import errno
 import os
-import socket
-import struct
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,8 +24,6 @@ from torchext.store.locks import Patience
 _MAX_BYTES = 64 << 30
 _VERSION_FIELDS = ("ETag", "etag", "generation", "Last-Modified", "LastModified", "mtime")
 
-# Linux's struct tcp_info, up to the bytes that the peer has acknowledged and those that have arrived.
-_TCP_INFO = struct.Struct("120xQQ")
 _PACKAGES = "torchext's `remote` extra has those for HTTP, S3 and OCI; fsspec's manual lists the others"
 
 Move = Callable[[PackAddress, Any], Any]  # also takes fsspec's callback
@@ -89,7 +83,10 @@ def upload(file: Path, address: PackAddress, callback: Any) -> tuple[str | None,
 
 def _move(move: Move, address: PackAddress, failure: str) -> Any:
     try:
-        return move(address, _reporter())
+        import fsspec
+
+        (callback := fsspec.Callback(hooks={"report": _report})).call()
+        return move(address, callback)
     except TorchextError as error:
         evidence = [redact(line, address.location) for line in (error.message, *error.evidence)]
         raise type(error)(failure, evidence=evidence, hint=error.hint) from None
@@ -105,37 +102,11 @@ def _move(move: Move, address: PackAddress, failure: str) -> Any:
         raise PackError(failure, evidence=evidence) from None
 
 
-def _reporter() -> Any:
-    """A callback, whose counts go to the parent as signs of life for as long as bytes move.
-
-    Libraries call it once a part, or never, so the kernel's counts for our connections are watched too.
-    """
-    import fsspec
-
-    def limit(size: int | None, value: int, **_: Any) -> None:
-        if max(value, size or 0) > _MAX_BYTES:
-            raise ValueError(f"it is larger than the limit of {_MAX_BYTES:,} bytes")
-
-    def watch() -> None:
-        last = None
-        while True:
-            if last != (last := (callback.value, _traffic())):
-                send((callback.value, callback.size))
-            time.sleep(0.1)
-
-    callback = fsspec.Callback(hooks={"limit": limit})
-    threading.Thread(target=watch, daemon=True).start()
-    return callback
-
-
-def _traffic() -> int:
-    """The bytes that this process's open TCP connections have carried."""
-    total, ask = 0, ctypes.CDLL(None).getsockopt  # the socket module would have to own each descriptor
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        info, size = ctypes.create_string_buffer(_TCP_INFO.size), ctypes.c_uint(_TCP_INFO.size)
-        ask(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size))
-        total += sum(_TCP_INFO.unpack(info.raw))
-    return total
+def _report(size: int | None, value: int, **_: Any) -> None:
+    """Each count is a sign of life to the parent."""
+    if max(value, size or 0) > _MAX_BYTES:
+        raise ValueError(f"it is larger than the limit of {_MAX_BYTES:,} bytes")
+    send((value, size))
 
 
 def _open(url: str) -> tuple[Any, str]:

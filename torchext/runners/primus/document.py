@@ -49,15 +49,14 @@ def read_node(path: Path) -> yaml.MappingNode:
         if len(data) > _MAX_BYTES:
             raise ValueError("it is over 1 MiB, so it is no job or experiment")
         try:
-            encoding = yaml.reader.Reader(data).encoding
+            text = yaml.reader.Reader(data).buffer.removesuffix("\0")
         except yaml.reader.ReaderError as error:
             line = data[: error.position].count(b"\n") + 1
             raise UsageError(
                 f"{path}, line {line}: this is not UTF-8 text", hint="save the file as UTF-8"
             ) from None
         # Text pasted from a web page has no-break spaces, which YAML would take for letters.
-        text = data.decode(str(encoding)).replace("\N{NO-BREAK SPACE}", " ")
-        node = yaml.compose(text, yaml.SafeLoader)
+        node = yaml.compose(text.replace("\N{NO-BREAK SPACE}", " "), yaml.SafeLoader)
         if not isinstance(node, yaml.MappingNode):
             raise ValueError("it is empty" if node is None else "it is not a list of 'key: value' lines")
         _check_size(node)

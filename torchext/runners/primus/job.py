@@ -1,15 +1,15 @@
 """The short job file. Values are read as they were typed, so a name of 007 or a time of 4:00 survives."""
 
-import math
 import os
 import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import yaml
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from torchext import settings
 from torchext.errors import UsageError, did_you_mean
@@ -18,6 +18,25 @@ from torchext.runners.primus.document import Tree, construct, expand, explaining
 
 FRAMEWORKS = ("torchtitan", "megatron")
 LAUNCHERS = ("direct", "container", "slurm", "slurm-direct")
+
+_DIGITS: TypeAdapter[str] = TypeAdapter(Annotated[str, Field(pattern=r"^[0-9]+(_[0-9]+)*([eE][0-9])?$")])
+_FOLDED = BeforeValidator(lambda text: _fold(text).replace("_", "-"))
+_CHOICES = {"framework": FRAMEWORKS, "launcher": LAUNCHERS}
+# The type of a value that is one word, and what to say if it is not of that type.
+_COUNT = (
+    # 1.000 and 1,000 mean other things in other countries.
+    Annotated[int, Field(ge=1, lt=2**53), BeforeValidator(lambda text: float(_DIGITS.validate_python(text)))],
+    "a whole number above 0, without separators",
+)
+_WORDS: dict[str, tuple[Any, str]] = {
+    "name": (
+        Annotated[str, Field(pattern=r"^\w[\w.+-]*$")],
+        "letters, digits, dots and dashes, since it names a directory",
+    ),
+    "mock_data": (bool, "true or false"),
+    "lr": (Annotated[float, Field(gt=0, allow_inf_nan=False)], "a number above 0, such as 3e-4 or 0.0003"),
+    **{key: (Annotated[Literal[known], _FOLDED], " or ".join(known)) for key, known in _CHOICES.items()},
+}
 
 
 @dataclass(frozen=True)
@@ -84,15 +103,10 @@ class _Reader:
     def job(self, node: yaml.Node) -> dict[str, Any]:
         readers: dict[str, Callable[[yaml.Node], Any]] = {
             "experiment": self.path,
-            "name": self.name,
-            "framework": lambda value: self.choice(value, FRAMEWORKS),
             "model": self.text,
             "data": self.data,
-            "mock_data": self.flag,
-            "lr": self.rate,
             "workspace": self.path,
             "overrides": self.overrides,
-            "launcher": lambda value: self.choice(value, LAUNCHERS),
             "image": self.text,
             "volumes": self.volumes,
             "slurm": lambda value: tuple(word for line in self.lines(value) for word in shlex.split(line)),
@@ -108,7 +122,7 @@ class _Reader:
                 )
             try:
                 if not value.tag.endswith(":null"):
-                    values[key] = readers.get(key, self.count)(value)
+                    values[key] = readers[key](value) if key in readers else self.word(key, value)
             except UsageError:
                 raise
             except ValueError as error:
@@ -135,10 +149,13 @@ class _Reader:
             raise ValueError("expected one line of text")
         return text
 
-    def name(self, node: yaml.Node) -> str:
-        if not re.fullmatch(r"\w[\w.+-]*", name := self.text(node)):
-            raise ValueError("expected letters, digits, dots and dashes, since it names a directory")
-        return name
+    def word(self, key: str, node: yaml.Node) -> Any:
+        text, (kind, expected) = self.text(node), _WORDS.get(key, _COUNT)
+        try:
+            return TypeAdapter(kind).validate_python(text)
+        except ValidationError:
+            guess = did_you_mean(text.lower(), _CHOICES.get(key, ()))
+            raise ValueError("; ".join(filter(None, [f"expected {expected}", guess]))) from None
 
     def path(self, node: yaml.Node) -> Path:
         return Path(os.path.abspath(self._path.parent / os.path.expanduser(self.text(node))))
@@ -146,33 +163,6 @@ class _Reader:
     def data(self, node: yaml.Node) -> str:
         text, path = self.text(node), self.path(node)
         return str(path) if "/" in text or path.is_dir() else text
-
-    def choice(self, node: yaml.Node, choices: tuple[str, ...]) -> str:
-        text = _fold(self.text(node)).replace("_", "-")
-        if text not in choices:
-            raise ValueError(
-                "; ".join(filter(None, [f"expected {' or '.join(choices)}", did_you_mean(text, choices)]))
-            )
-        return text
-
-    def flag(self, node: yaml.Node) -> bool:
-        text = self.text(node).lower()
-        if text not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
-            raise ValueError("expected true or false")
-        return text in ("true", "yes", "on", "1")
-
-    def count(self, node: yaml.Node) -> int:
-        # 1.000 and 1,000 mean other things in other countries.
-        text = self.text(node)
-        if not re.fullmatch(r"[0-9]+(_[0-9]+)*([eE][0-9])?", text) or not 1 <= float(text) < 2**53:
-            raise ValueError("expected a whole number above 0, without separators")
-        return int(float(text))
-
-    def rate(self, node: yaml.Node) -> float:
-        text = self.text(node)
-        if not re.fullmatch(_NUMBER, text) or not 0 < float(text) < math.inf:
-            raise ValueError("expected a number above 0, such as 3e-4 or 0.0003")
-        return float(text)
 
     def lines(self, node: yaml.Node) -> list[str]:
         return [self.text(item) for item in (node.value if isinstance(node, yaml.SequenceNode) else [node])]

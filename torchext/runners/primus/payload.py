@@ -11,7 +11,7 @@ from torchext.errors import UnsupportedError
 
 _DISTRIBUTION = "torchext-multiarch"
 # Any Python that trains has its own torch and numpy, which must stay. Only our commands use the others.
-_LEFT_OUT = {"torch", "numpy", "httpx", "prometheus-client"}
+_LEFT_OUT = {"torch", "numpy", "httpx", "prometheus-client", "pydantic"}
 
 
 def find_payload() -> dict[str, str | Path]:
