@@ -69,7 +69,7 @@ def test_every_example_is_well_formed_and_every_link_leads_somewhere(page):
 
 
 def test_the_example_of_one_kernel_runs(tmp_path):
-    (tmp_path / "example.py").write_text(blocks(section("docs/compiler.md", "One kernel"), "python")[0])
+    (tmp_path / "example.py").write_text(blocks(section("docs/kernels.md", "One kernel"), "python")[0])
     assert tools.python("example.py", cwd=tmp_path).returncode == 0
     assert "gfx942" in tools.torchext("inspect", tmp_path / "double.hipfb").stdout
 

@@ -1,4 +1,4 @@
-"""Against the real vLLM and SGLang packages. docs/checks.md says how to install them for this."""
+"""Against the real vLLM and SGLang packages. docs/development.md says how to install them for this."""
 
 import json
 import os
