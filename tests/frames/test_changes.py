@@ -332,6 +332,10 @@ def test_a_change_at_run_time(store, tmp_path, change):
         ("library.SCALE = 3.0", {}, "G['library'].SCALE is 3.0 here, and was 2.0"),
         ("model.tail[0].register_forward_hook(print)", {}, "a hook in _forward_hooks[0, 0] here"),
         ("variable('FRAMES_B')", {}, "FRAMES_B"),
+        ("library.Options.shared = 2.5", {}, "has changed: Options.shared differs"),
+        ("del library.Options.nested", {}, "has changed: Options has lost a member"),
+        ("patch(torch.nn.Module, 'extra_repr', lambda _: '')", {}, "has changed: Module.extra_repr differs"),
+        ("setattr(library.Options, 'hunter' + '2x', 1)", {}, "has changed: Options.<text> differs"),
         ("inputs[0] = torch.ones(3, 4)", {}, "L['x'] is torch.float32 [3, 4] with strides [4, 1] on"),
         (
             "",

@@ -185,8 +185,8 @@ def miss_under_stock_inductor():
     x = torch.empty(256, 256, device="cuda", dtype=torch.float16)
     templates = {"max_autotune_gemm": True, "autotune_in_subproc": True}
     with torchext.enable(strict=True):
-        return strict_miss(train, 0, "inductor"), strict_miss(
-            torch.compile(lambda x: x @ x, options=templates), x
+        return strict_miss(train, 0, torch._inductor.compile), strict_miss(
+            torch.compile(lambda x: x @ x, backend=torch._inductor.compile, options=templates), x
         )
 
 

@@ -79,6 +79,13 @@ for kind in ("kernel", "graph"): Miss(kind, "f", "other shape", "x is [2] here")
     assert len(torchext("run", "--no-log", *command).stderr.splitlines()) == 1  # a recording
 
 
+def test_a_frames_miss_shows_without_json(tmp_path):
+    job = "from torchext.job.misses import Miss\n"
+    job += "Miss('frame', 'f', 'outside its guards', 'M.x differs').count()"
+    done = torchext("run", "--no-log", "--pack", make_pack(tmp_path / "p"), "--", sys.executable, "-c", job)
+    assert done.stderr.splitlines()[0] == "torchext: traced frame f: outside its guards (M.x differs)"
+
+
 def test_json_keeps_the_childs_output_off_stdout():
     finished = torchext("run", "--json", "--", "echo", "hello")
     assert document(finished)["exit_code"] == 0

@@ -27,7 +27,7 @@ def without_kernels() -> Iterator[None]:
     """Inductor writes the wrapper of a graph, and does not load it."""
 
     def unloaded(key: str, path: str, *_: Any, **__: Any) -> Any:
-        runner = types.SimpleNamespace(recursively_apply_fns=_nothing)  # for CUDA graphs
+        runner = types.SimpleNamespace(recursively_apply_fns=_nothing, partitions=[])  # for CUDA graphs
         return types.SimpleNamespace(key=key, __file__=path, call=_nothing, runner=runner)
 
     def writing(original: Callable[..., Any]) -> Callable[..., Any]:
