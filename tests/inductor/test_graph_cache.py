@@ -350,6 +350,22 @@ def test_backward_that_does_not_compile_costs_a_forward_nothing(graphs, monkeypa
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("has_uuid", [False, True])
+def test_a_pass_before_autograd_changes_the_graph_once(graphs, has_uuid):
+    def transpose(graph):
+        [output] = graph.find_nodes(op="output")
+        with graph.inserting_before(output):
+            output.args = ((graph.call_method("t", output.args[0]),),)
+
+    class Named(CustomGraphPass):
+        __call__, uuid = staticmethod(transpose), staticmethod(lambda: "transpose")
+
+    x, y = torch.randn(4, 8), torch.randn(8, 4)
+    with torch._inductor.config.patch(pre_grad_custom_pass=Named() if has_uuid else transpose):
+        for graphs.role in (Role.BUILD, Role.VERIFY, Role.NODE):
+            torch.testing.assert_close(serve(graphs, lambda x, y: x @ y, x, y)[0], (x @ y).T)
+
+
 def test_missing_hook_point_is_one_warning_on_a_node_and_an_error_elsewhere(graphs, monkeypatch, caplog):
     monkeypatch.delattr(pad_mm, "_should_pad")
     model, x = Net(), torch.randn(4, 8)
