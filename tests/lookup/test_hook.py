@@ -77,6 +77,14 @@ def test_hooks_nest(pack):
             compile_for("gfx1100")
 
 
+def test_hooks_that_end_out_of_order_leave_nothing_behind(pack):
+    first, second = torchext.enable(pack), torchext.enable([], strict=True)
+    first.disable()
+    assert os.environ["TORCHEXT_STRICT"] == "1"
+    second.disable()
+    assert not {"TORCHEXT_ENABLE", "TORCHEXT_PACKS", "TORCHEXT_STRICT"} & os.environ.keys()
+
+
 def test_other_vendors_targets_are_left_alone():
     with torchext.enable(strict=True):
         kernel = triton.compile(source(), target=GPUTarget("cuda", 80, 32))

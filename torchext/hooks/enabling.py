@@ -7,17 +7,21 @@ from torchext.lookup.role import GraphLog, Role
 from torchext.patching import Patches
 
 _inductors, _dynamos = Patches(), Patches()
+_hooks: list["Hook"] = []
 
 
 class Hook:
     """Serving stays on until `disable()`, or until the end of a `with` block."""
 
     def __init__(self, patches: Patches) -> None:
-        self._patches = patches
+        self._patches, self._is_on = patches, True
+        _hooks.append(self)
 
     def disable(self) -> None:
         """Kernels that were served stay loaded, and children that were started stay served."""
-        self._patches.undo()
+        self._is_on = False
+        while _hooks and not _hooks[-1]._is_on:  # a later one's patches lie on top of these
+            _hooks.pop()._patches.undo()
 
     def __enter__(self) -> "Hook":
         return self
