@@ -146,6 +146,16 @@ def test_miss_says_what_differs(net_graphs, make, x, reason, words):
     torch.testing.assert_close(result, model(x))
 
 
+def test_a_miss_is_compared_with_the_graph_of_its_own_grad_mode(graphs):
+    def product(a_rather_long_name_for_an_input):
+        return a_rather_long_name_for_an_input @ a_rather_long_name_for_an_input.T
+
+    for mode in (torch.enable_grad, torch.no_grad):
+        with mode():
+            serve(graphs, product, torch.ones(4, 8))
+    assert list(serve(graphs, product, torch.ones(6, 8))[1]) == ["other shape"]
+
+
 def test_miss_names_the_other_option(net_graphs):
     _, misses = serve(net_graphs, Net(), torch.ones(4, 8), options={"epilogue_fusion": False})
     assert misses == {"other option": "epilogue_fusion is False here, and was True"}

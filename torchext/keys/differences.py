@@ -75,10 +75,18 @@ def differences(here: Key, stored: Key) -> Iterator[Difference]:
         yield Difference(Reason.OTHER_OPTION, first_few(settings, _MOST_OPTIONS))
 
 
-def distance(found: Sequence[Difference]) -> tuple[bool, int, int]:
-    """For choosing the nearest stored key."""
-    is_far = any(each.reason in (Reason.OTHER_MODEL, Reason.OTHER_SOURCE) for each in found)
-    return is_far, len(found), sum(len(each.detail) for each in found)
+def nearest(pairs: Iterable[tuple[Key, Key]]) -> list[Difference]:
+    """How the two keys differ that are most alike. Each pair has this process's first."""
+
+    def distance(here: Key, stored: Key) -> tuple[tuple[bool, bool, int, int], list[Difference]]:
+        found = list(differences(here, stored))
+        is_far = any(each.reason in (Reason.OTHER_MODEL, Reason.OTHER_SOURCE) for each in found)
+        # A flag hides all else, so an evaluation's graph would seem near whatever its sizes.
+        shapes = ([item.shape for item in key.described] for key in (here, stored))
+        hides_more = any(each.flags for each in found) and next(shapes) != next(shapes)
+        return (is_far, hides_more, len(found), sum(len(each.detail) for each in found)), found
+
+    return min(distance(*pair) for pair in pairs)[1]
 
 
 def _choices(here: options.Options, stored: options.Options) -> Iterator[Difference]:

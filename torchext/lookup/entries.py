@@ -11,7 +11,7 @@ from torchext.graphs.key import Place
 from torchext.job import journal
 from torchext.job.misses import Miss, Reason
 from torchext.job.stats import count_hit
-from torchext.keys.differences import Difference, differences, distance
+from torchext.keys.differences import Difference, nearest
 from torchext.keys.key import FRAME, GRAPH, Key
 from torchext.keys.values import hash_of
 from torchext.keys.withholding import TORCHS, Words
@@ -104,8 +104,9 @@ class Entries:
         pairs = [(ours, other) for other in near if (ours := earlier.in_form_of(other, key, first_keys))]
         if not pairs:
             return earlier.TOO_OLD
-        each_found = (list(differences(*(each.withheld(self.words) for each in pair))) for pair in pairs)
-        if not (found := min(each_found, key=distance)):
+        if not (
+            found := nearest((ours.withheld(self.words), other.withheld(self.words)) for ours, other in pairs)
+        ):
             return Difference(Reason.NEVER_SEEN, "another process has only just stored it")
         flags = "; ".join(each.flags for each in found if each.flags)
         detail = "; ".join(each.detail for each in found)
