@@ -41,6 +41,11 @@ def read_at(fd: int, offset: int, size: int) -> bytes:
     return data
 
 
+def is_taken(path: str | os.PathLike[str]) -> bool:
+    """An empty file, as mktemp leaves it, is not."""
+    return os.path.isfile(path) and os.path.getsize(path) > 0
+
+
 def names_in(directory: str | Path) -> list[str]:
     """A directory's names, sorted; none if it is gone or unreadable."""
     try:

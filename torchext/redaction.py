@@ -93,7 +93,7 @@ def redact_command(words: list[str]) -> list[str]:
         name = "" if is_option else name
         if re.match(r"-p[^\s.=]{3}", word):  # as mysql takes a password
             shown.append(f"-p{WITHHELD}")
-        elif re.fullmatch(r"-[a-z]*c", name) and any(map(_is_shell, words[max(index - 4, 0) : index])):
+        elif re.fullmatch(r"-[a-z]*c", name) and any(map(is_shell, words[max(index - 4, 0) : index])):
             shown.append(word if len(word) <= _LONGEST_WORD and _is_plain_script(word) else WITHHELD)
         else:
             shown.append(redact_value(name, word))
@@ -145,8 +145,8 @@ def _is_secret(name: str) -> bool:
     return bool(_OF_A_SECRET.search(words := _spaced(name)) and not _OF_NO_SECRET.search(words))
 
 
-def _is_shell(word: str) -> bool:
-    return os.path.basename(word) in ("sh", "bash", "dash", "zsh", "ksh")
+def is_shell(word: str) -> bool:
+    return os.path.basename(word) in ("sh", "ash", "bash", "dash", "ksh", "zsh")
 
 
 def _is_plain(name: str, value: str) -> bool:

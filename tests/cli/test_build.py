@@ -163,3 +163,8 @@ def test_without_triton_the_error_says_what_to_install():
     program = "import sys; sys.modules['triton'] = None; from torchext.cli.main import main; sys.exit(main())"
     done = tools.python("-c", program, "build", tools.EXAMPLE)
     assert (done.returncode, "pip install triton" in done.stderr) == (3, True)
+
+
+def test_a_source_after_the_dashes_is_told_where_it_goes(capsys):
+    assert main(["build", "--arch", "mi300x", "--", "model.py:make"]) == 3
+    assert "A SOURCE or a PACK goes before --" in capsys.readouterr().err

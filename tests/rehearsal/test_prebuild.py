@@ -12,13 +12,14 @@ import pytest
 
 import torchext
 from support.virtual_jobs import peak_memory, run_cases
-from torchext.building.commands import calling
+from torchext.building.commands import call_with_the_backend
 from torchext.building.session import BuildSession
 from torchext.building.tracing import trace
 from torchext.building.verify import start_from
 from torchext.bundle import Bundle
 from torchext.errors import BuildError
 from torchext.job.stats import Stats
+from torchext.rehearsal.command import Call
 from torchext.sandbox.access import Access
 from torchext.store import Store, open_pack
 from torchext.targets import PROFILES, Software, parse_archs
@@ -231,7 +232,8 @@ def test_a_model_the_size_of_llama_70b_builds_in_under_4_gib(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(sizes | heads | kind))
     source, profiles = parse_source(f"hf:{tmp_path}", SourceOptions(seq_lens=(2048,))), parse_archs("mi300x")
     with BuildSession(Store.open(), "triton") as session:
-        trace(session, profiles, calling(partial(peak_memory, source), source.label), Access())
+        call = Call.of(partial(call_with_the_backend, partial(peak_memory, source)), source.label)
+        trace(session, profiles, call, Access())
         report = session.finish(tmp_path / "model.pack", profiles)
     (note,) = report.notes
     print(f"{len(report.kernels)} kernels; the worker's peak was {note}")

@@ -11,11 +11,8 @@ from torchext.libraries import on_import
 from torchext.lookup.role import Role
 from torchext.patching import Patches
 from torchext.rehearsal import compiles
-from torchext.rehearsal.command import Call, Command
 from torchext.store import Store
 from torchext.workloads import ModelSource
-
-Workload = Callable[[Any], object]  # sends its graphs through the Dynamo backend that it is given
 
 
 def record(store: Store, codegen: Codegen, any_size: bool, role: Role) -> None:
@@ -33,23 +30,14 @@ def look_up(pack: str) -> None:
     on_import.install_hooks(Role.VERIFY, compiles.watch(Role.VERIFY, any_size=False))
 
 
-def command_for(source: ModelSource | Command) -> Command:
-    if isinstance(source, Command):
-        return source
-    return calling(partial(_call_model, source), source.label, source.options.serves_any_size)
-
-
-def calling(workload: Workload, label: str, any_size: bool = False) -> Call:
-    return Call.of(partial(_with_the_backend, workload), label, any_size)
-
-
-def _call_model(source: ModelSource, backend: Any) -> None:
-    from torchext.workloads.calling import call_model
-
-    call_model(source, backend)
-
-
-def _with_the_backend(workload: Workload) -> None:
+def call_with_the_backend(workload: Callable[[Any], object]) -> None:
+    """`workload` sends its graphs through the Dynamo backend that it is given."""
     from torchext.hooks.backend import Backend
 
     workload(Backend.replacement)
+
+
+def call_model(source: ModelSource) -> None:
+    from torchext.workloads import calling
+
+    call_with_the_backend(partial(calling.call_model, source))

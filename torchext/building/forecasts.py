@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from torchext import settings
-from torchext.building.commands import calling
+from torchext.building.commands import call_with_the_backend
 from torchext.building.session import BuildSession
 from torchext.building.tracing import trace
 from torchext.bundle import Bundle
@@ -16,6 +16,7 @@ from torchext.errors import Explained, TorchextError
 from torchext.job import queue
 from torchext.lookup.role import Role
 from torchext.processes import usable_cores
+from torchext.rehearsal.command import Call
 from torchext.sandbox.access import Access
 from torchext.store import Cache, Store
 from torchext.store.entry import FORECASTS, KERNELS
@@ -51,9 +52,10 @@ def _build(profiles: Sequence[Profile], cache: Cache, codegen: str | None, graph
     if not (graphs := [graph for graph in graphs if not _is_built(graph.key, cache)]):
         return
     label = ", ".join(dict.fromkeys(graph.name for graph in graphs))
+    call = Call.of(partial(call_with_the_backend, partial(_compile, graphs)), label)
     # The model needs the node's cores and memory more.
     with BuildSession(Store(cache), codegen, jobs=min(4, usable_cores())) as session:
-        trace(session, profiles, calling(partial(_compile, graphs), label), Access(), Role.FORECAST)
+        trace(session, profiles, call, Access(), Role.FORECAST)
         report = session.finish(None, profiles)
     kernels = {kernel.key: [*kernel.slices, *kernel.rejections] for kernel in report.kernels}
     for graph in graphs:  # its entry has the targets of each of its kernels

@@ -5,14 +5,14 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchext.building.commands import command_for
 from torchext.building.recipes import submit_recipes
 from torchext.building.report import BuildReport
 from torchext.building.session import BuildSession
-from torchext.building.sources import Source, contribution_of
+from torchext.building.sources import Source, command_for, contribution_of
 from torchext.building.tracing import trace
 from torchext.compiler.foreign_ir import ForeignIr
 from torchext.errors import BuildError
+from torchext.files import is_taken
 from torchext.inductor.fleet import fleet
 from torchext.rehearsal.command import Command
 from torchext.sandbox.access import Access, Hosts
@@ -66,22 +66,27 @@ def build(
     A pack or a cache comes alone. The output is written once, so it gains all of the sources or none.
     """
     first, profiles = parts[0][0], list(dict.fromkeys(profile for _, own in parts for profile in own))
-    check_software(profiles)
+    _check_software(profiles)
     if output is not None:
         check_output(output, local_software())
     with BuildSession(_open_store(first, output), **how) as session:
-        for source, own in parts:
+        for source, own in parts:  # the session compiles each kernel as it comes
             session.source = contribution_of(source, record_command)
-            _submit_kernels(session, source, own, output, access)  # they are compiled as they come
-        for run in session.runs:
-            if not run.fits:
-                warnings.warn(run.shortage, stacklevel=2)
-            for note in filter(None, [None if run.fits else run.shortage, run.omission]):
-                session.note(note)
+            if isinstance(source, ModelSource | Command):
+                if output is not None:
+                    session.include_helper()
+                trace(session, own, command_for(source), access)
+            elif isinstance(source, ForeignIr):
+                session.add_llvm_ir(source, own)
+            else:
+                submit_recipes(session, source, own)
+        for shortage in (run.shortage for run in session.runs if not run.fits):
+            warnings.warn(shortage, stacklevel=2)
+            session.note(shortage)
         return session.finish(output, profiles, first if isinstance(first, Pack) else None)
 
 
-def check_software(profiles: Sequence[Profile]) -> None:
+def _check_software(profiles: Sequence[Profile]) -> None:
     for profile in profiles:
         if differences := profile.software.differences(local_software()):
             raise BuildError(
@@ -101,20 +106,7 @@ def _open_store(source: Source, output: Output) -> Store:
     if isinstance(source, Pack | Cache):
         return Store(store.cache, [source, *store.tiers[:-1]])
     path = os.path.expanduser(output or "")
-    earlier = Pack(path) if os.path.isfile(path) and os.path.getsize(path) else None
+    earlier = Pack(path) if is_taken(path) else None
     if earlier and any(form_of(kind) == TUNING for kind in earlier.kinds()):
         return Store(store.cache, [earlier, *store.tiers[:-1]])
     return store
-
-
-def _submit_kernels(
-    session: BuildSession, source: Source, profiles: Sequence[Profile], output: Output, access: Access
-) -> None:
-    if isinstance(source, ModelSource | Command):
-        if output is not None:
-            session.include_helper()
-        trace(session, profiles, command_for(source), access)
-    elif isinstance(source, ForeignIr):
-        session.add_llvm_ir(source, profiles)
-    else:
-        submit_recipes(session, source, profiles)

@@ -6,13 +6,7 @@ from torchext.building.session import BuildSession
 from torchext.compiler.recipe import Recipe
 from torchext.errors import BuildError, UnsupportedError
 from torchext.store import Cache, Pack
-from torchext.store.entry import (
-    FORECASTS,
-    GRAPHS,
-    KERNELS,
-    RECIPES,
-    form_of,
-)
+from torchext.store.entry import FORECASTS, GRAPHS, KERNELS, RECIPES, form_of
 from torchext.store.provenance import profile_of_graph
 from torchext.targets import Profile, targets_of
 from torchext.targets.installed import local_software, triton_identity

@@ -59,14 +59,6 @@ class RunReport:
             f"and one device has {self.memory // _GIB} GiB"
         )
 
-    @property
-    def omission(self) -> str | None:
-        if self.ending in ("", ENDED) or self.requests:
-            return None
-        more = "an evaluation, a short last batch or other sizes"
-        more += ", and a second step needs more memory" if self.steps == 1 else ""
-        return f"the command was stopped; a longer run might add {more}"
-
 
 @dataclass(frozen=True)
 class SliceReport:

@@ -24,23 +24,16 @@ from torchext.compiler.pool import LocalPool
 from torchext.compiler.recipe import Recipe
 from torchext.errors import BuildError, BundleError, TorchextError, UsageError
 from torchext.processes import usable_cores
+from torchext.processes.supervision import Raised
 from torchext.progress import Progress
 from torchext.store import Pack, Store, write_pack
-from torchext.store.entry import (
-    FRAMES,
-    GRAPHS,
-    HELPERS,
-    KERNELS,
-    RECIPES,
-    form_of,
-)
+from torchext.store.entry import FRAMES, GRAPHS, HELPERS, KERNELS, RECIPES, form_of
 from torchext.store.provenance import Contribution, listing, unfinished
 from torchext.store.writing import merge_packs
 from torchext.targets import Profile, targets_of
 from torchext.targets.installed import local_software, triton_root
 
-# How Triton's passes and its LLVM refuse a kernel, unlike a failure of clang, a worker or the disk.
-_REFUSAL = re.compile(r"Triton failed with RuntimeError|LLVM ERROR: (?!out of memory|IO failure)")
+_LLVM_REFUSAL = re.compile(r"LLVM ERROR: (?!out of memory|IO failure)")
 
 
 @dataclass
@@ -235,7 +228,7 @@ class BuildSession:
         return {
             target: {"type": "RuntimeError", "message": "\n".join([error.message, *error.evidence[:1]])}
             for target, error in failed.items()
-            if _REFUSAL.search(str(error)) and not (held and target in held.targets)
+            if _is_refusal(error) and not (held and target in held.targets)
         }
 
     def _take(self, key: str, result: ensuring.KernelResult) -> None:
@@ -285,3 +278,9 @@ class BuildSession:
             f"{name} was built, but the cache at {self.store.cache.path} does not have it",
             hint="check that it has room and that nothing clears it, and build again",
         )
+
+
+def _is_refusal(error: TorchextError) -> bool:
+    """By Triton's passes or by its LLVM, unlike a failure of clang, a worker or the disk."""
+    is_by_a_pass = isinstance(error.__cause__, Raised) and error.__cause__.kind == "RuntimeError"
+    return is_by_a_pass or any(map(_LLVM_REFUSAL.search, error.evidence))

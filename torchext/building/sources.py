@@ -1,17 +1,25 @@
-"""What a pack says of the source of a build. It holds no path that the user did not type."""
+"""The source of a build, as a command to run and as a pack's record, with no path that was not typed."""
 
 import ast
 import shlex
 from dataclasses import replace
+from functools import partial
 
+from torchext.building import commands
 from torchext.compiler.foreign_ir import ForeignIr
-from torchext.rehearsal.command import Command
+from torchext.rehearsal.command import Call, Command
 from torchext.store import Cache, Pack, provenance
 from torchext.store.provenance import Contribution
 from torchext.workloads import ModelSource
 from torchext.workloads.options import NO_LITERAL
 
 Source = ModelSource | Command | ForeignIr | Pack | Cache
+
+
+def command_for(source: ModelSource | Command) -> Command:
+    if isinstance(source, Command):
+        return source
+    return Call.of(partial(commands.call_model, source), source.label, source.options.serves_any_size)
 
 
 def contribution_of(source: Source, record_command: bool = False) -> Contribution:

@@ -9,6 +9,7 @@ from torchext.building.session import BuildSession
 from torchext.compiler.ensuring import look_up
 from torchext.compiler.recipe import KernelConfigs, Recipe
 from torchext.errors import BuildError
+from torchext.gpu.state import Timed
 from torchext.lookup.role import Role
 from torchext.rehearsal import messages
 from torchext.rehearsal.cluster import Cluster
@@ -48,10 +49,14 @@ class _Collector:
         self._session = session
         self._kernels: dict[Profile, dict[object, KernelConfigs]] = {profile: {} for profile in profiles}
         for profile in profiles:
-            self.hear(profile, None)
+            self._show(profile)
+
+    def _show(self, profile: Profile, total: int | None = None) -> None:
+        self._session.progress.update(
+            f"kernels traced for {profile.name}", len(self._kernels[profile]), total
+        )
 
     def hear(self, profile: Profile, message: object) -> None:
-        kernels = self._kernels[profile]
         match message:
             case messages.Traced(text):
                 self._session.traced.add(text)
@@ -59,32 +64,28 @@ class _Collector:
                 self._session.untimed.add(what)
             case messages.Decision(kind, key):
                 self._session.include(kind, key)
-        if isinstance(message, KernelConfigs):
-            kernels[(message.required, *(recipe.key for recipe in message.recipes))] = (
-                message  # once for all ranks
-            )
-            for recipe in message.recipes:
-                self._session.submit(recipe, [profile.target], built=message.built)
-        if message is None or isinstance(message, KernelConfigs):
-            self._session.progress.update(f"kernels traced for {profile.name}", len(kernels))
+            case KernelConfigs():
+                once_for_all_ranks = message.required, *(recipe.key for recipe in message.recipes)
+                self._kernels[profile][once_for_all_ranks] = message
+                for recipe in message.recipes:
+                    self._session.submit(recipe, [profile.target], built=message.built)
+                self._show(profile)
+            case Timed():
+                self._show(profile)
 
     def finish(self, clusters: Sequence[Cluster]) -> None:
         session = self._session
         for (profile, kernels), cluster in zip(self._kernels.items(), clusters, strict=True):
-            entries, notes, refusals, run = (
-                cluster.entries,
-                cluster.notes,
-                cluster.refusals,
-                RunReport.of(cluster),
-            )
-            session.progress.update(f"kernels traced for {profile.name}", len(kernels), len(kernels))
+            entries, refusals, run = cluster.entries, cluster.refusals, RunReport.of(cluster)
+            self._show(profile, len(kernels))
             for kind, key in entries:
                 session.include(kind, key)
             recipes = [recipe.key for kernel in kernels.values() for recipe in kernel.recipes]
             graphs = [key for kind, key in entries if form_of(kind) == GRAPHS]
             session.credit(profile, recipes, graphs, unstored=len(refusals), peak_memory=run.peak_memory)
             session.runs.append(run)
-            for note in (*(f"{note} (a run on one node records the rest)" for note in notes), *refusals):
+            notes = [f"{note} (a run on one node records the rest)" for note in cluster.notes]
+            for note in filter(None, [*notes, *refusals, cluster.omission]):
                 session.note(note)
         _check_fit(
             session, [(p, kernel) for p, kernels in self._kernels.items() for kernel in kernels.values()]

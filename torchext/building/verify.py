@@ -9,6 +9,7 @@ from typing import Any
 from torchext import settings
 from torchext.building import commands
 from torchext.building.report import RunReport
+from torchext.building.sources import command_for
 from torchext.job.misses import NOT_COMPARED, Reason
 from torchext.job.stats import Stats
 from torchext.progress import Progress
@@ -61,7 +62,7 @@ def start_from(
     progress: Progress | None = None,
     access: Access | None = None,
 ) -> list[Start]:
-    shown, command = progress or Progress(), commands.command_for(source)
+    shown, command = progress or Progress(), command_for(source)
 
     def show(profile: Profile, graphs: object) -> None:
         if isinstance(graphs, int):
@@ -98,7 +99,7 @@ def start_from(
 def _start_of(cluster: Cluster) -> Start:
     run = RunReport.of(cluster)
     events = [event for each in cluster.runs.values() for event in each.events]
-    notes = [*cluster.notes, *filter(None, [run.omission])]
+    notes = [*cluster.notes, *filter(None, [cluster.omission])]
     if names := sorted({event[1] for event in events if event[0] == NOT_COMPARED}):
         why = "a GPU or an earlier torchext made its entry, or a build did for other sizes"
         notes.append(f"whether {', '.join(names)} is as a fresh compile, since {why}")

@@ -15,8 +15,9 @@ from torchext.compiler.toolchain import find_clangs
 from torchext.doctor.facts import Node, find_codegen, find_lacking, find_node, find_notes, find_settings
 from torchext.doctor.selftest import check_devices
 from torchext.errors import TorchextError, UnsupportedError, UsageError
+from torchext.files import is_taken
 from torchext.loader.hip import Device
-from torchext.store.outputs import check_same_kind, is_taken
+from torchext.store.outputs import check_same_kind
 from torchext.targets import read_profile, write_profile
 from torchext.targets.installed import local_software
 

@@ -10,8 +10,9 @@ from typing import Any
 from torchext import files
 from torchext.bundle import MAX_BYTES, Bundle, Signature, _shim
 from torchext.errors import BundleError, UsageError
+from torchext.files import is_taken
 from torchext.loader import hip
-from torchext.store.outputs import check_same_kind, is_taken
+from torchext.store.outputs import check_same_kind
 from torchext.targets.installed import is_rocm_torch
 
 _DTYPES = {

@@ -24,6 +24,7 @@ from torchext.errors import BuildError, Explained
 from torchext.files import memory_file
 from torchext.processes.scratch import Scratch
 from torchext.processes.supervision import (
+    Raised,
     Silence,
     describe_exit,
     failure,
@@ -153,7 +154,7 @@ class Child:
             if kind == "result":
                 return value
             if kind != "message":
-                raise value if kind == "error" else self._failure(f"failed with {value}")
+                raise value if kind == "error" else self._failure(f"failed with {value}", cause=value)
             on_message(value)
 
     def _receive(self, silent: float, total: float, deadline: float) -> Any:
@@ -168,7 +169,7 @@ class Child:
                 if how := silence.hang(self.pid):
                     raise self._hung(how)
             raise self._hung(f"did not finish in {total:g} s")
-        raise self._failure(describe_exit(self._wait()))
+        raise self._failure(describe_exit(status := self._wait()), status)
 
     def _hung(self, how: str) -> BuildError:
         os.kill(self.pid, signal.SIGUSR1)
@@ -177,9 +178,10 @@ class Child:
         self._wait()
         return self._failure(how)
 
-    def _failure(self, how: str) -> BuildError:
+    def _failure(self, how: str, status: int = 0, cause: Raised | None = None) -> BuildError:
         self._output.seek(0)
-        return failure(f"{self.label} {how}", self._quote(self._output.read().decode(errors="replace")))
+        output = self._quote(self._output.read().decode(errors="replace"))
+        return failure(f"{self.label} {how}", output, status, cause)
 
 
 def send(message: Any) -> None:
@@ -238,4 +240,4 @@ def _answer(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[s
     except Explained as error:
         return "error", portable(error)
     except Exception as error:
-        return "raised", f"{type(error).__name__}: {error}"
+        return "raised", Raised(type(error).__name__, str(error))

@@ -15,6 +15,14 @@ def everyone() -> Iterator[tuple[int, list[bytes]]]:
             yield pid, process_fields(pid)
 
 
+def lineage(pid: int) -> Iterator[tuple[int, list[bytes]]]:
+    """It and its ancestors below this process, each with its `process_fields`. OSError if one has ended."""
+    while True:
+        yield pid, (fields := process_fields(pid))
+        if (pid := int(fields[1])) in (0, os.getpid()):
+            return
+
+
 def descendants(ancestors: Collection[int]) -> set[int]:
     """A daemon is among them only if an ancestor is a subreaper."""
     parents, found = {pid: int(fields[1]) for pid, fields in everyone()}, set[int]()

@@ -101,14 +101,27 @@ def describe_exit(status: int) -> str:
     return f"was killed by signal {-status} ({signal.strsignal(-status)})"
 
 
-def failure(message: str, output: Iterable[str]) -> BuildError:
+class Raised(Exception):
+    """Stands for an exception in a child, whose class the parent may not be able to import."""
+
+    def __init__(self, kind: str, text: str) -> None:
+        super().__init__(kind, text)
+        self.kind, self.text = kind, text
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.text}"
+
+
+def failure(message: str, output: Iterable[str], status: int = 0, cause: Raised | None = None) -> BuildError:
     """A child's. A linker that runs out of room dies of a bus error, and says nothing."""
     with suppress(OSError):
         if shutil.disk_usage(directory := tempfile.gettempdir()).free < _FULL:
             hint = "make room there, or name another in TMPDIR"
             return BuildError(f"the temporary directory, {directory}, is full", hint=hint)
     hint = "it may have run out of memory; -j 1 runs one process at a time"
-    return BuildError(message, evidence=output, hint=hint if message.endswith(describe_exit(-9)) else None)
+    error = BuildError(message, evidence=output, hint=hint if status == -signal.SIGKILL else None)
+    error.__cause__ = cause
+    return error
 
 
 def usable_cores() -> int:

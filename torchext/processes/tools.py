@@ -27,7 +27,7 @@ def run_tool(
         raise BuildError(f"{label} cannot be started: {error.strerror}") from None
     if tool.returncode:
         message = re.split(r"PLEASE submit|Stack dump", said.decode(errors="replace"))[0]
-        raise failure(f"{label} {describe_exit(tool.returncode)}", first_lines(message))
+        raise failure(f"{label} {describe_exit(tool.returncode)}", first_lines(message), tool.returncode)
     return bytes(output)
 
 

@@ -45,6 +45,16 @@ class Cluster:
     def having(self, state: str) -> list[Run]:
         return [run for run in self.runs.values() if run.state == state]
 
+    @property
+    def omission(self) -> str | None:
+        """What it may have left out by being stopped."""
+        runs = self.runs.values()
+        if self.runs[0].served or not any(run.ending for run in runs):
+            return None
+        more = "an evaluation, a short last batch or other sizes"
+        more += ", and a second step needs more memory" if max(run.steps for run in runs) == 1 else ""
+        return f"the command was stopped; a longer run might add {more}"
+
     def close(self) -> None:
         for run in self.having("running"):
             run.close()

@@ -27,7 +27,7 @@ def fatal_refusal(run: Run) -> Refusal | None:
         or not (_UNREACHED.search(errors) if errors else run.is_stuck)
     ):
         return None
-    return max(reversed(run.refused), key=lambda each: each.what.split()[0].rsplit(":", 1)[0] in errors)
+    return max(reversed(run.refused), key=lambda each: (each.allow or each.what).rsplit(":", 1)[0] in errors)
 
 
 def fault_of(run: Run, notes: Iterable[str], log: Path | None) -> Explained | None:
@@ -47,8 +47,9 @@ def fault_of(run: Run, notes: Iterable[str], log: Path | None) -> Explained | No
     if run.error:
         return run.error
     if isinstance(command, Call) and not run.returned:
-        how = run.hang or run.ending or describe_exit(run.status or 0)
-        return failure(f"{command.label} on the virtual {run.name} {how}", run.output.last_words())
+        status = 0 if run.hang or run.ending else run.status or 0
+        how = run.hang or run.ending or describe_exit(status)
+        return failure(f"{command.label} on the virtual {run.name} {how}", run.output.last_words(), status)
     if run.status:
         message = f"{command.label} {describe_exit(run.status)} on the virtual {run.name}"
         return BuildError(message, evidence=_evidence(run, log), hint=_advice(run, notes))

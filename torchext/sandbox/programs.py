@@ -12,7 +12,7 @@ from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from torchext.redaction import WITHHELD, redact_value
+from torchext.redaction import WITHHELD, is_shell, redact_value
 
 _SOURCE = re.compile(
     r"[^-].*\.(c|cc|cp|cpp|cxx|c\+\+|C|i|ii|hipi?|cui?|cl|[sS]|ll|bc|ptx|mlir|[fF](90)?|rs|zig)"
@@ -37,7 +37,6 @@ _NO_COMPILER = re.compile(
     r"|du|find|touch|install|cp|mv|rm|ln|cat|echo|printf|test|\[|sed|[gm]?awk|tar|(un)?zip|g(un)?zip|xz|zstd"
     r"|curl|wget|rsync|scp|git|\w+sum|(llvm-)?(objdump|objcopy|readelf|nm|strip|ar)|hipify.*|clang-format.*"
 )
-_SHELL = re.compile(r"(ba|da|z|k|a)?sh")
 _SHOWN = 3
 
 
@@ -72,7 +71,7 @@ def compile_in(program: str, words: Sequence[str], find: Callable[[str], Path]) 
 
 def script_in(program: str, words: Sequence[str]) -> str | None:
     """The commands that a shell is given with -c."""
-    if _SHELL.fullmatch(os.path.basename(program)):
+    if is_shell(program):
         for flag, following in pairwise(words):
             if re.fullmatch(r"-[a-z]*c[a-z]*", flag):
                 return following

@@ -8,7 +8,7 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from torchext.processes import process_fields
+from torchext.processes.family import lineage
 from torchext.sandbox.programs import compile_in
 
 _WORKING_DIRECTORY = -100  # AT_FDCWD
@@ -79,6 +79,4 @@ def _text(memory: int, address: int) -> str:
 def _lineage(pid: int) -> Iterator[tuple[int, bytes]]:
     """It and its ancestors, each with the time of its start, since numbers are used again."""
     with suppress(OSError):
-        while pid not in (0, os.getpid()):
-            yield pid, (fields := process_fields(pid))[19]
-            pid = int(fields[1])
+        yield from ((each, fields[19]) for each, fields in lineage(pid))

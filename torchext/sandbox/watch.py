@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from torchext.processes import process_fields
-from torchext.processes.family import everyone
+from torchext.processes.family import everyone, lineage
 from torchext.sandbox.access import Refusal, ip_of
 from torchext.sandbox.network import Network
 from torchext.sandbox.starts import Starts
@@ -122,10 +122,8 @@ def _is_own(pid: int) -> bool:
     """One that has ended counts, so that the kernel says what it would."""
     for _ in range(3):  # an ancestor may end meanwhile
         with suppress(OSError):
-            ancestor = int(process_fields(pid)[1])
-            while ancestor not in (0, os.getpid()):
-                ancestor = int(process_fields(ancestor)[1])
-            return bool(ancestor)
+            *_, (_, eldest) = lineage(pid)
+            return int(eldest[1]) != 0
     return not os.path.exists(f"/proc/{pid}/stat")
 
 

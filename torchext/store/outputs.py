@@ -12,15 +12,10 @@ from torchext.errors import TorchextError, UsageError
 from torchext.store.pack import Pack
 
 
-def is_taken(path: str | os.PathLike[str]) -> bool:
-    """An empty file, as mktemp leaves it, is not."""
-    return os.path.isfile(path) and os.path.getsize(path) > 0
-
-
 def check_same_kind(path: str | os.PathLike[str], kind: str, read: Callable[[Path], object]) -> None:
     """An output takes the place only of its own kind of file, for which `read` gives something true."""
     try:
-        if not is_taken(path) or read(Path(path)):
+        if not files.is_taken(path) or read(Path(path)):
             return
     except TorchextError:
         pass
@@ -31,7 +26,7 @@ def check_same_kind(path: str | os.PathLike[str], kind: str, read: Callable[[Pat
 
 def keep_replaced_pack(path: Path, new: str) -> None:
     """Gives the pack at `path` a second name, before the file `new` takes its place."""
-    if not is_taken(path) or filecmp.cmp(path, new, shallow=False):
+    if not files.is_taken(path) or filecmp.cmp(path, new, shallow=False):
         return
     kept = path.with_name(f"{path.name}.{Pack(path).sha256()[:12]}.old")
     try:

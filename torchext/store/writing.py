@@ -24,7 +24,6 @@ from torchext.progress import Progress
 from torchext.store import entry, layout, locks
 from torchext.store.layout import Member, Record
 from torchext.store.manifest import MAX_MANIFEST_BYTES, Manifest, Origin, RequestedProfile, distinct
-from torchext.store.outputs import is_taken
 from torchext.store.pack import Pack
 from torchext.store.provenance import Contribution, joined
 from torchext.targets import Profile, Software, parse_archs
@@ -187,7 +186,7 @@ def _writing(path: PathLike) -> Iterator[BinaryIO]:
 
 
 def _existing(path: PathLike) -> Pack | None:
-    if not is_taken(os.path.expanduser(path)):
+    if not files.is_taken(os.path.expanduser(path)):
         return None
     try:
         return Pack(path)

@@ -1,6 +1,7 @@
 """Names of AMD processors and GPUs. Pure: no torch, no Triton."""
 
 from torchext.targets.fleet import Archs, choose_fleet, named_fleet, parse_archs, targets_of
+from torchext.targets.installed import Software
 from torchext.targets.processors import TARGETS, Target, TargetId, target_like
 from torchext.targets.profile_file import read_profile, write_profile
 from torchext.targets.profiles import (
@@ -10,7 +11,6 @@ from torchext.targets.profiles import (
     profile_of_identity,
     without_registers,
 )
-from torchext.targets.software import Software
 
 __all__ = [
     "PROFILES",

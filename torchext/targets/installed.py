@@ -7,16 +7,39 @@ import importlib.util
 import os
 import re
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
+from typing import Any
 
 from torchext.errors import UnsupportedError
-from torchext.targets.software import Software
 
 # Nothing in these can change an AMD kernel.
 _IRRELEVANT = {"__pycache__", "nvidia", "include", "profiler", "instrumentation", "libproton.so"}
 _LARGE = 4 << 20
 _INSTALL_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Software:
+    """The builds that made or will use a pack. An empty field is unknown, and differs from nothing."""
+
+    torch: str = ""  # "2.14.1+rocm7.2"
+    triton: str = ""  # the version, then a digest of the compiler's files: "3.8.0 (1f0c9b2e77aa41d0)"
+    python: str = ""  # the ABI: "cpython-311-x86_64-linux-gnu"
+    hip: str = ""  # for people to read; neither kernels nor graphs depend on it
+
+    def differences(self, other: "Software") -> list[tuple[str, str, str]]:
+        """(what, ours, theirs) for each build that keeps one side's pack from serving the other."""
+        pairs = ((name, getattr(self, name), getattr(other, name)) for name in ("torch", "triton", "python"))
+        return [(name, ours, theirs) for name, ours, theirs in pairs if ours and theirs and ours != theirs]
+
+    def to_json(self) -> dict[str, str]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Any]) -> "Software":
+        return cls(**{field.name: str(document.get(field.name) or "") for field in fields(cls)})
 
 
 def triton_root() -> Path:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from torchext.errors import UsageError, did_you_mean
+from torchext.targets.installed import Software
 from torchext.targets.processors import TargetId, target_like
 from torchext.targets.profiles import Profile
-from torchext.targets.software import Software
 
 _FORMAT = 1
 _MAX_BYTES = 64 * 1024

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass, field, replace
 
+from torchext.targets.installed import Software
 from torchext.targets.processors import TargetId, target_like
-from torchext.targets.software import Software
 
 _SIMDS = 4  # in what HIP calls a compute unit
 _IDENTITY = re.compile(r"(\w+) units=(\d+) lds=(\d+) wave=(\d+) threads=(\d+)/(\d+)")
