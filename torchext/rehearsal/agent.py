@@ -31,7 +31,7 @@ _patches = Patches()
 class _Connected(VirtualGpu):
     """Other ranks are reached through the supervisor."""
 
-    tell, ask = staticmethod(send), staticmethod(ask)  # type: ignore[assignment]
+    tell, ask = staticmethod(send), staticmethod(ask)
 
 
 @dataclass
