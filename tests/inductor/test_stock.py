@@ -73,7 +73,7 @@ def test_a_graph_that_cannot_be_stored_is_an_error_whose_cure_works(graphs, star
     timings = iter(range(100))
     timed = Graphs(graphs.store, log=GraphLog(lambda: next(timings)))
     serve(timed, square, torch.ones(6, 8))
-    with pytest.raises(StrictMiss, match="chosen by timing"):
+    with pytest.raises(StrictMiss, match=r"(?s)chosen by timing.*hint: run once.*--tune"):
         start(timed, COMMAND, torch.randn(6, 8))
 
 

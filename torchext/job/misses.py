@@ -40,15 +40,15 @@ class Reason(str, Enum):
         "compiled on the node",
         "keep work for the CPU out of the graph, and build extensions into the image",
     )
+    FOUND_BY_TIMING = (
+        "found by timing",
+        "run once on a node, without strict: torchext run --tune --pack PACK -- COMMAND",
+    )
     # Kernels only
     NO_SUCH_TARGET = "no such target", f"{_ADD_GPU}; for a recording, leave out --like"
     OTHER_SPECIALISATION = "other specialisation", _FROM_THE_COMMAND
     OTHER_TRITON_BUILD = "other Triton build", _IN_THE_IMAGE
     LEFT_TO_TRITON = "left to Triton", "run without strict"
-    FOUND_BY_TIMING = (
-        "found by timing",
-        "run once on a node, without strict: torchext run --tune --pack PACK -- COMMAND",
-    )
     FLUSHES_DENORMALS = "flushes denormals", "build it again: torchext build PACK --arch {gpu} -o PACK"
     # Graphs and frames only
     OTHER_MODEL = "other model", _FROM_THE_CODE

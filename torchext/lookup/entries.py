@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from torchext.lookup.kernel import KernelServer
 
 _MOST_READ = 48  # entries, of each of the two searches for a near miss
+_TIMED = "its kernels are chosen by timing, so only `torchext run --tune` on a node can store it"
 
 
 class Hit(NamedTuple):
@@ -90,8 +91,9 @@ class Entries:
 
         if found := search(store, place, chain([key], older()), check):
             return found
-        if why := store.get(place.hints, _why_key(key)):
-            return Difference(Reason.UNSTORABLE, why.decode(errors="replace"))
+        for reason in (Reason.UNSTORABLE, Reason.FOUND_BY_TIMING):
+            if why := store.get(place.hints, _why_key(key, reason)):
+                return Difference(reason, why.decode(errors="replace"))
         return earlier.refusal(store, place, key) or self._nearest(key, first_keys)
 
     def _nearest(self, key: Key, first_keys: Callable[[], Sequence[Key]]) -> Difference:
@@ -143,10 +145,8 @@ class Entries:
         """`record` gives a key for the store and the entry, or raises `Unstorable`."""
         try:
             if self._log.guessed_timings() != self._timings:  # that would keep every node from the fastest
-                raise Unstorable(
-                    "its kernels are chosen by timing, so only a node can; their candidates are stored"
-                )
-            if self._role.stores:
+                self.refuse(_TIMED, Reason.FOUND_BY_TIMING)
+            elif self._role.stores:
                 name, entry = record()
                 entry = replace(entry, key=entry.key.withheld(self.words), name=self.name)
                 self.put(self.place.kind, name, entry.to_bytes())
@@ -159,20 +159,20 @@ class Entries:
             journal.warn_once(self.words.shown(f"graphs are not stored: {type(error).__name__}: {error}"))
         return None
 
-    def refuse(self, why: str) -> None:
+    def refuse(self, why: str, reason: Reason = Reason.UNSTORABLE) -> None:
         why = self.words.shown(why)
         self._log.refusals.append(f"the graph of {self.name} {Reason.UNSTORABLE}: {why}")
         if self.key and self._role is Role.BUILD:
-            self.leave_reason(self.key, why)
+            self.leave_reason(self.key, why, reason)
 
-    def leave_reason(self, key: Key, why: str) -> None:
+    def leave_reason(self, key: Key, why: str, reason: Reason = Reason.UNSTORABLE) -> None:
         """A node could not tell from a miss that something cannot be stored."""
-        self.put(self.place.hints, _why_key(key), why.encode(errors="replace"))
+        self.put(self.place.hints, _why_key(key, reason), why.encode(errors="replace"))
 
     def put(self, kind: str, name: str, data: bytes) -> None:
         self._store.cache.put(kind, name, data)
         self._log.entries.append((kind, name))
 
 
-def _why_key(key: Key) -> str:
-    return hash_of(["why", key.digest])
+def _why_key(key: Key, reason: Reason) -> str:
+    return hash_of([reason, key.digest])
