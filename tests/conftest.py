@@ -4,11 +4,14 @@ import os
 import pytest
 from hypothesis import settings as hypothesis_settings
 
+from support.tools import EXTENDED
 from torchext import settings
 from torchext.errors import TorchextError
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
+
+collect_ignore = [] if EXTENDED else ["extended"]
 
 # These choose the tools under test. Every other setting of the developer's is kept from the tests.
 _KEPT = (settings.CLANG, settings.HIP_LIBRARY)

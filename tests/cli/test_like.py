@@ -119,7 +119,7 @@ def test_a_pack_without_sources_and_a_second_source_are_refused(recording, capsy
     assert (code, "records no command" in report["error"]["message"]) == (2, True)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_pack_is_made_again_for_this_torch_and_a_new_gpu_whole_or_not_at_all(recording, tmp_path):
     script = command(shlex.join([sys.executable, "a.py"]))
     recording(

@@ -1,4 +1,4 @@
-"""A part of the corpus, one target a kernel. `-m slow` and benchmarks/machine_code.py run it all."""
+"""A part of the corpus, one target a kernel. scripts/extended and benchmarks/machine_code.py run it all."""
 
 import json
 import statistics
@@ -12,6 +12,7 @@ import torchext
 from support.corpus import TARGETS, direct, generated
 from support.corpus.case import arithmetic, disassemble, float_modes
 from support.kernels import machine_code
+from support.tools import EXTENDED
 from torchext.compiler.codegen import choose_codegen
 from torchext.compiler.lowering import emit_llvm_ir
 from torchext.compiler.options import gpu_target
@@ -34,7 +35,7 @@ PART = {
 WRITTEN = {case.name: case for case in direct.cases()}
 
 
-@pytest.fixture(scope="module", params=["part", pytest.param("whole", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["part", "whole"] if EXTENDED else ["part"])
 def corpus(request, tmp_path_factory):
     directory = tmp_path_factory.mktemp("corpus")
     generated.generate(directory, ["gelu", "layer_norm"] if request.param == "part" else None)

@@ -52,7 +52,7 @@ def pack(tmp_path):
     return tmp_path / "old.pack"
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.clang
 def test_an_old_slice_that_flushes_is_a_miss_until_its_pack_is_built_again(pack, monkeypatch, tmp_path):
     stock = float_modes(kernels.compile_for("gfx942", allow_flush_denorm=True).kernel)

@@ -13,7 +13,7 @@ from torchext import StrictMiss
 from torchext.lookup.role import Role
 from torchext.store import Store
 
-pytestmark = [needs_frames, pytest.mark.long]
+pytestmark = [needs_frames, pytest.mark.slow]
 LIBRARY = """
 import abc, contextvars, dataclasses, enum, functools, os, sys, types, typing, torch
 import torch.nn.functional as F

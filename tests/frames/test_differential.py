@@ -12,7 +12,7 @@ import pytest
 from support import generated, tools
 from support.frames import needs_frames
 
-pytestmark = [needs_frames, pytest.mark.long]
+pytestmark = [needs_frames, pytest.mark.slow]
 BATCH = 200  # programs in a process
 
 

@@ -15,13 +15,8 @@ OTHERS = (
 
 
 @needs_frames
-@pytest.mark.parametrize(
-    "names",
-    [
-        pytest.param("llama", marks=pytest.mark.long),
-        *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("names", ["llama", *(OTHERS if tools.EXTENDED else [])])
 def test_each_change_misses_or_gives_eagers_result(tmp_path, names):
     families = names.split()
 

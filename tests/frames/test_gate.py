@@ -51,7 +51,7 @@ def test_a_check_that_is_broken_on_purpose_shows(tmp_path, monkeypatch, name, wh
     ]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_frame_for_fixed_sizes_may_serve_where_a_trace_would_make_them_dynamic(tmp_path):
     for sizes in ((4, 6), (6,)):
         run(tmp_path, Role.BUILD, sizes=sizes)

@@ -12,7 +12,7 @@ from support.frames import needs_frames
 from support.node import RocmNode
 from torchext.store import Cache, open_pack
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.slow
 JOB = [sys.executable, tools.TESTS / "support/commands/everyday.py"]
 FRAMES, TIMED = ["breaks", "blocks", "kernels", "numbered", "fsdp", "ddp"], ["kernels", "products"]
 

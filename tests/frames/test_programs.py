@@ -120,7 +120,7 @@ def build(store, text, *args):
 
 @pytest.mark.parametrize(
     "name",
-    [name if name == "graph breaks" else pytest.param(name, marks=pytest.mark.long) for name in PROGRAMS],
+    [name if name == "graph breaks" else pytest.param(name, marks=pytest.mark.slow) for name in PROGRAMS],
 )
 def test_it_is_not_traced_and_gives_eagers_results(store, group, name):
     traced = build(store, PROGRAMS[name])
@@ -160,7 +160,7 @@ def test_dynamos_limit_on_recompiles_holds(store):
     assert (seen.hits, seen.misses) == (1, [])
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setup", "expression", "why"),
     [

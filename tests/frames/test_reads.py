@@ -13,7 +13,7 @@ from torchext import StrictMiss
 from torchext.lookup.role import Role
 from torchext.store import Store
 
-pytestmark = [needs_frames, pytest.mark.long]
+pytestmark = [needs_frames, pytest.mark.slow]
 IMPORTS = """
 import abc, collections.abc, dataclasses, enum, functools, inspect, operator, os, re, sys, threading, types
 import typing, weakref

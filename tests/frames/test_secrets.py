@@ -53,7 +53,7 @@ def files(folder):
 
 
 @needs_frames
-@pytest.mark.long
+@pytest.mark.slow
 def test_no_secret_is_in_the_pack_the_caches_or_the_output(tmp_path):
     places, pack, job = {}, tmp_path / "job.pack", ["--", sys.executable, PROGRAM]
 

@@ -142,7 +142,7 @@ def run_with_user_kernel():
     return torchext.stats()
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_node_builds_its_own_slice_and_the_rest_of_the_fleet_behind_it():
     assert on_node(run_with_user_kernel).builds == 1
     report = torchext.prebuild(forecast_models.user_kernel, "mi250,mi300x")

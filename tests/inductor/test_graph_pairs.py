@@ -10,6 +10,7 @@ from torch._subclasses import FakeTensorMode
 from support import pairs
 from support.inductor_cpu import Graphs, compile_graph, shared_inductor_cache  # noqa: F401
 from support.kernels import load
+from support.tools import EXTENDED
 from torchext import stats
 from torchext.lookup.role import Role
 from torchext.store import Store
@@ -57,7 +58,7 @@ def check(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(len(pairs.SITES)), pytest.param(range(100, 1100), marks=pytest.mark.slow)], ids=len
+    "seeds", [range(len(pairs.SITES)), *([range(100, 1100)] if EXTENDED else [])], ids=len
 )
 def test_random_pairs(check, seeds):
     differing = sum(check(*pairs.models(seed)) for seed in seeds)

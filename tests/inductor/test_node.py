@@ -168,7 +168,7 @@ def compile_in_pool():
         return run, served_here, AsyncCompile.process_pool() is earlier
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_running_pool_is_restarted_and_served(recorded):
     run, served_in_parent, same_pool = on_node(compile_in_pool, env={settings.PACKS: str(recorded[1])})
     assert not same_pool

@@ -106,7 +106,7 @@ def test_a_broken_hip_is_reported_as_itself(pack):
     assert outcome["misses"] == []
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_torch_that_lacks_what_a_feature_needs_costs_a_warning_and_that_feature(pack):
     features = ("GRAPHS", "WINNERS", "COMPILE_PROCESSES", "WARM_RECORDING", "AOTI_KERNELS", "DEFAULT_BACKEND")
     outcomes = RocmNode(pack.parent, [MI300X]).start(

@@ -12,7 +12,7 @@ from support import tools
 from support.fake_hip import MI300X
 from support.node import RocmNode
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.slow
 JOB = [sys.executable, tools.TESTS / "support/commands/unplanned.py"]
 EAGER = (
     ["outer_product", "block_sparse"] if tuple(map(int, version("torch").split(".")[:2])) >= (2, 14) else []

@@ -84,7 +84,7 @@ def test_pack_starts_its_model_on_each_of_its_gpus_after_both_have_moved(
     assert not any(temporary.iterdir())
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_another_model_fails_even_if_the_local_cache_has_it(built, verify):
     pack, models = built
     torchext.prebuild(f"{models}:other", "mi250", codegen="triton")
@@ -154,7 +154,7 @@ def test_damaged_pack_fails(built, verify, tmp_path):
     assert verify(tmp_path / "bad.pack", f"{built[1]}:small")[0] == 1
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_source_that_compiles_its_blocks_gives_their_graphs_and_another_backends_fail(
     built, verify, tmp_path
 ):
@@ -215,7 +215,7 @@ def test_a_pack_lists_what_its_source_gave_each_profile(built):
     }
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_gate_runs_under_another_hash_seed_and_then_under_the_one_that_is_set(tmp_path):
     program = "import os, torch; print('seed', seed := int(os.environ['PYTHONHASHSEED']))\n"
     program += "torch.compile(lambda x: x.sin() + seed)(torch.ones(8, device='cuda'))"

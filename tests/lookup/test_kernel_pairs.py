@@ -9,6 +9,7 @@ from triton.compiler import ASTSource
 import torchext
 from support import pairs
 from support.kernels import compile_for, load, machine_code
+from support.tools import EXTENDED
 from torchext.compiler.request import KernelRequest
 
 KERNEL = "@triton.jit\ndef kernel(x, C: tl.constexpr):\n    {}\n"
@@ -105,8 +106,8 @@ def test_known_pairs(check, name):
     assert check(*(f"{pairs.HEAD}C = None\n{text.replace('@@', value)}" for value in values))
 
 
-@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 4000), marks=pytest.mark.slow)], ids=len)
-def test_random_pairs(check, seeds):
+def test_random_pairs(check):
+    seeds = range(4000 if EXTENDED else 30)
     differing = sum(check(*pairs.kernels(seed)) for seed in seeds)
     print(f"{differing} of {len(seeds)} pairs compile to different code")
     assert differing > len(seeds) / 3  # Triton refuses most of the others

@@ -74,7 +74,7 @@ def test_the_example_of_one_kernel_runs(tmp_path):
     assert "gfx942" in tools.torchext("inspect", tmp_path / "double.hipfb").stdout
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_fleet_goes_from_build_to_roll_out(tmp_path, monkeypatch):
     """As written, but for the registry's address. Each `run` is on a new stand-in node."""
     shutil.copy(ROOT / "examples/mlp.py", tmp_path / "train.py")

@@ -10,7 +10,7 @@ from support import tools
 from support.fake_hip import MI300X
 from support.node import RocmNode
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.slow
 COMMANDS = tools.TESTS / "support/commands"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 

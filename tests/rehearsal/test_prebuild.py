@@ -5,48 +5,26 @@ import importlib
 import json
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import pytest
 
 import torchext
-from support.virtual_jobs import peak_memory, run_cases
-from torchext.building.commands import calling
-from torchext.building.session import BuildSession
-from torchext.building.tracing import trace
-from torchext.building.verify import start_from
+from support import tools
+from support.prebuilding import MODELS, SMALL, build_and_start, names
 from torchext.bundle import Bundle
 from torchext.errors import BuildError
-from torchext.job.stats import Stats
-from torchext.sandbox.access import Access
-from torchext.store import Store, open_pack
-from torchext.targets import PROFILES, Software, parse_archs
-from torchext.workloads import SourceOptions, parse_source
+from torchext.store import open_pack
+from torchext.targets import PROFILES, Software
 
 EXAMPLE = f"{Path(__file__).parents[2]}/examples/transformer.py:make"
-MODELS = "support.virtual_models"
-
-
-def build_and_start(source, archs, directory, **options):
-    """The build's report, once a start on each GPU has found everything in the pack."""
-    report = torchext.prebuild(source, archs, directory / "model.pack", codegen="triton", **options)
-    parsed = parse_source(source, SourceOptions.parse(**options))
-    for start in start_from(open_pack(report.output), parsed, parse_archs(archs)):
-        assert start.stats.details == ()
-        assert min(start.stats.hits, start.stats.graph_hits) > 0
-    return report
-
-
-def names(report):
-    return [kernel.name for kernel in report.kernels]
 
 
 def built(report):
     return [each.built for kernel in report.kernels for each in kernel.slices.values()]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_example_serves_both_gpus_and_a_second_build_compiles_nothing(tmp_path):
     report = build_and_start(EXAMPLE, "mi250,mi300x", tmp_path)
     assert (report.graphs, report.notes) == (2, ())
@@ -67,11 +45,6 @@ def test_backward_and_the_optimizers_step_are_prebuilt(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_graph_that_recomputes_random_numbers_is_prebuilt(tmp_path):
-    assert build_and_start(f"{MODELS}:checkpointed", "mi300x", tmp_path, train=True).notes == ()
-
-
-@pytest.mark.long
 def test_configs_that_inductor_adds_once_it_knows_the_registers_are_prebuilt(tmp_path):
     report = build_and_start(f"{MODELS}:variance", "mi300x", tmp_path)
     unscaled = torchext.prebuild(
@@ -86,7 +59,7 @@ def test_user_kernels_are_prebuilt_inside_the_graph_and_inside_a_custom_op(tmp_p
     assert names(report) == ["in_custom_op", "in_graph", "in_graph"]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_kernel_that_needs_too_much_lds_falls_back_as_on_a_node_or_fails_the_build(tmp_path):
     source = f"{MODELS}:pipelined"
     roomy = torchext.prebuild(source, "mi300x", tmp_path / "roomy.pack", codegen="triton")
@@ -144,37 +117,6 @@ def test_a_failed_build_is_short_and_leaves_no_pack(tmp_path, factory, status, t
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.slow
-def test_flex_attention_is_prebuilt_forward_and_backward(tmp_path):
-    report = build_and_start(f"{MODELS}:flex", "mi300x", tmp_path, train=True)
-    assert len({name for name in names(report) if name.startswith("triton_tem_")}) == 2
-
-
-@pytest.mark.slow
-def test_each_gpu_gets_the_fp8_type_that_the_model_picks_for_it(tmp_path):
-    report = build_and_start(f"{MODELS}:fp8", "mi300x,mi355x", tmp_path)
-    pack = open_pack(report.output)
-    bundles = [Bundle.from_bytes(pack.get("kernels", kernel.key)) for kernel in report.kernels]
-    types = {(b.targets, kind.split(":")[0]) for b in bundles for _, kind in b.signature if "fp8" in kind}
-    assert types == {(("gfx942",), "*fp8e4b8"), (("gfx950",), "*fp8e4nv")}
-
-
-@pytest.mark.slow
-def test_max_autotune_prebuilds_the_templates_and_leaves_the_choice_to_the_node(tmp_path):
-    source = f"{MODELS}:product"
-    report = torchext.prebuild(
-        source, "mi300x", tmp_path / "model.pack", codegen="triton", mode="max-autotune"
-    )
-    assert names(report).count("triton_mm") > 1
-    assert report.graphs == 0
-    assert any("chosen by timing" in note for note in report.notes)
-
-    parsed = parse_source(source, SourceOptions(mode="max-autotune"))
-    (start,) = start_from(open_pack(report.output), parsed, parse_archs("mi300x"))
-    assert [miss.kind for miss in start.stats.details] == ["graph"]
-
-
-SMALL = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 128}
 RESNET = {
     "model_type": "resnet",
     "layer_type": "basic",
@@ -182,6 +124,12 @@ RESNET = {
     "hidden_sizes": [8],
     "embedding_size": 8,
 }
+OTHER_MODELS = [
+    ({**SMALL, "model_type": "bert"}, {"dynamic": "batch,seq", "batch_sizes": 2}),
+    ({**SMALL, "model_type": "vit", "image_size": 32}, {"inference_mode": True}),
+    ({"model_type": "gpt2", "n_layer": 1, "architectures": ["GPT2LMHeadModel"]}, {"train": True}),
+    ({**RESNET, "architectures": ["ResNetForImageClassification"]}, {"train": True}),
+]
 
 
 @pytest.mark.parametrize(
@@ -191,15 +139,7 @@ RESNET = {
             {**SMALL, "model_type": "llama", "num_key_value_heads": 2, "num_hidden_layers": 1},
             {"dtype": "bf16"},
         ),
-        *(
-            pytest.param(config, options, marks=pytest.mark.slow)
-            for config, options in [
-                ({**SMALL, "model_type": "bert"}, {"dynamic": "batch,seq", "batch_sizes": 2}),
-                ({**SMALL, "model_type": "vit", "image_size": 32}, {"inference_mode": True}),
-                ({"model_type": "gpt2", "n_layer": 1, "architectures": ["GPT2LMHeadModel"]}, {"train": True}),
-                ({**RESNET, "architectures": ["ResNetForImageClassification"]}, {"train": True}),
-            ]
-        ),
+        *(OTHER_MODELS if tools.EXTENDED else []),
     ],
     ids=lambda value: value.get("model_type", "-".join(value)),
 )
@@ -208,32 +148,3 @@ def test_a_config_is_enough_to_prebuild_a_transformers_model(tmp_path, monkeypat
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert build_and_start(f"hf:{tmp_path}", "mi300x", tmp_path, **options).notes == ()
-
-
-@pytest.mark.slow
-def test_generate_on_a_node_finds_its_prefill_and_decode_graphs(tmp_path):
-    pytest.importorskip("transformers")
-    (tmp_path / "config.json").write_text(json.dumps({**SMALL, "model_type": "llama"}))
-    pack = tmp_path / "model.pack"
-    torchext.prebuild(f"hf:{tmp_path}", "mi300x", pack, codegen="triton", decode=32, seq_lens=8)
-    case = "support.virtual_jobs:generate_as_documented", (str(tmp_path), str(pack))
-    stats = run_cases({"node": case}, env={"TORCHEXT_CACHE_DIR": str(tmp_path / "empty")})["node"]
-    assert isinstance(stats, Stats), stats.text
-    assert (stats.graph_hits, stats.details) == (2, ())
-
-
-@pytest.mark.slow
-def test_a_model_the_size_of_llama_70b_builds_in_under_4_gib(tmp_path):
-    pytest.importorskip("transformers")
-    sizes = {"num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 28672, "vocab_size": 128256}
-    heads = {"num_attention_heads": 64, "num_key_value_heads": 8}
-    kind = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "dtype": "bfloat16"}
-    (tmp_path / "config.json").write_text(json.dumps(sizes | heads | kind))
-    source, profiles = parse_source(f"hf:{tmp_path}", SourceOptions(seq_lens=(2048,))), parse_archs("mi300x")
-    with BuildSession(Store.open(), "triton") as session:
-        trace(session, profiles, calling(partial(peak_memory, source), source.label), Access())
-        report = session.finish(tmp_path / "model.pack", profiles)
-    (note,) = report.notes
-    print(f"{len(report.kernels)} kernels; the worker's peak was {note}")
-    assert report.graphs == 1
-    assert int(note.split()[0]) < 4096

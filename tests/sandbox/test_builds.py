@@ -117,7 +117,7 @@ def test_a_command_in_a_container_harms_nothing_leaks_nothing_and_keeps_its_pack
     assert secret not in held() + done.stdout + done.stderr
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_factory_is_kept_from_the_same_in_a_build_in_the_gate_and_under_like(world):
     address, secret = world
     [run] = prebuild("job.py:make", "mi300x", "job.pack", codegen="triton").runs
@@ -168,7 +168,7 @@ def test_a_layer_that_does_not_fit_is_named(tmp_path):
     assert f"a copy of {tmp_path}/data, which the command changes, does not fit" in done.stderr
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_bucket_and_a_queue_stay_as_they_were_unless_they_are_allowed(tmp_path, monkeypatch):
     import redis
     import s3fs

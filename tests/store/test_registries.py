@@ -123,7 +123,7 @@ def test_any_other_host_must_prove_itself_by_tls(pack, tmp_path, capsys, monkeyp
         assert served(f"oci://{address}/job:latest") == contents(pack)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_slow_push_and_a_slow_pull_are_no_stalled_ones(tmp_path, capsys, monkeypatch):
     pack = Pack(make_pack(tmp_path / "p", more=[("helpers", key(0), os.urandom(900_000))]))
     monkeypatch.setattr(remote, "NODE_SILENCE", 3)

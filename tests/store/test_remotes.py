@@ -236,7 +236,7 @@ def s3(tmp_path, monkeypatch):
         yield address
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_large_pack_on_a_slow_link_to_s3_is_waited_for(s3, tmp_path, capsys, monkeypatch, caplog):
     pack = Pack(make_pack(tmp_path / "p", more=[("helpers", key(0), os.urandom(60 << 20))]))
     monkeypatch.setattr(remote, "NODE_SILENCE", 3)

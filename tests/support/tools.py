@@ -10,6 +10,7 @@ from torchext.compiler.toolchain import find_toolchain
 
 TESTS = Path(__file__).parents[1]
 EXAMPLE = f"{TESTS.parent / 'examples/transformer.py'}:make"
+EXTENDED = bool(os.environ.get("TORCHEXT_TEST_EXTENDED"))  # by scripts/extended, for the largest samples
 
 
 def python(*arguments, env=None, **options):

@@ -7,7 +7,7 @@ import pytest
 
 from support.servers import machine
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("sglang"), reason="needs SGLang")]
+pytestmark = pytest.mark.skipif(not find_spec("sglang"), reason="needs SGLang")
 
 
 def test_most_kernels_hit_and_the_gate_names_its_hip_modules(tmp_path):

@@ -18,10 +18,7 @@ from torchext import runners
 from torchext.runners.primus.job import FRAMEWORKS, LAUNCHERS
 
 CHECKOUT = Path(os.environ.get("TORCHEXT_TEST_PRIMUS", ""))
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not (CHECKOUT / "primus-cli").exists(), reason="needs $TORCHEXT_TEST_PRIMUS"),
-]
+pytestmark = pytest.mark.skipif(not (CHECKOUT / "primus-cli").exists(), reason="needs $TORCHEXT_TEST_PRIMUS")
 
 LOAD = """
 import json, sys

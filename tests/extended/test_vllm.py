@@ -11,7 +11,7 @@ from support.fake_hip import MI250, MI300X, MI355X
 from support.servers import machine, serving
 from torchext.libraries import traffic
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
+pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
 COMPILED = ("Dynamo bytecode transform", "Compiling a graph")  # in vLLM's log
 GPUS = {"mi250": MI250, "mi300x": MI300X, "mi355x": MI355X}
 # The builds' KV cache is under 2 GiB on an MI250, and over it on the others. The nodes' is on the other side.

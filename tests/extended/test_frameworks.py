@@ -11,7 +11,6 @@ from support import tools
 from support.fake_hip import MI300X
 from support.node import RocmNode
 
-pytestmark = pytest.mark.slow
 COMMANDS = tools.TESTS / "support/commands"
 TITAN = os.environ.get("TORCHEXT_TEST_TITAN")  # a checkout, for its tokenizer and its data
 

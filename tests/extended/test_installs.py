@@ -14,7 +14,6 @@ import pytest
 from support import tools
 from support.wheelhouse import make_environment
 
-pytestmark = pytest.mark.slow
 ROOT = tools.TESTS.parent
 
 

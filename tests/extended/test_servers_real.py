@@ -1,4 +1,4 @@
-"""Against the real vLLM and SGLang packages. docs/checks.md says how to install them for this."""
+"""Against the real vLLM and SGLang packages. Each is in the directory that its variable names."""
 
 import json
 import os
@@ -21,7 +21,6 @@ ISOLATED = {
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
 }
-pytestmark = pytest.mark.slow
 
 
 def serve(tmp_path, gpu, *options):
