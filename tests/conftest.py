@@ -16,6 +16,17 @@ collect_ignore = [] if EXTENDED else ["extended"]
 # These choose the tools under test. Every other setting of the developer's is kept from the tests.
 _KEPT = (settings.CLANG, settings.HIP_LIBRARY)
 
+# With $CI set, a skip for any other cause is a failure.
+_MAY_SKIP = {"needs an AMD GPU", "needs an NVIDIA GPU"}
+# scripts/matrix tries other builds of torch, Triton and clang. CI runs these tests with its own.
+_MAY_SKIP_IN_THE_MATRIX = {
+    "needs a CUDA build of torch",
+    "needs the builds that the released packs were made with",
+    "frames are refused",
+    "this Triton's aggregates do not list their fields",
+    "clang 19 crashes on this Triton's noinline functions",
+}
+
 
 def pytest_configure():
     for name in (*settings.VARIABLES, "PYTORCH_ROCM_ARCH"):
@@ -50,9 +61,31 @@ def _has_amd_gpu():
 
 def pytest_runtest_setup(item):
     if tool := _lacking(item):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {tool}")
+        pytest.skip(f"needs {tool}")
     if item.get_closest_marker("hip_device") and not _has_amd_gpu():
         pytest.skip("needs an AMD GPU")
+
+
+def _fail_if_skipped_in_ci(report):
+    if not (report.skipped and os.environ.get("CI")):
+        return report
+    if hasattr(report, "wasxfail"):
+        cause = f"expected to fail: {vars(report).pop('wasxfail')}"
+    else:
+        cause = report.longrepr[2].removeprefix("Skipped: ")
+    if cause not in _MAY_SKIP | (_MAY_SKIP_IN_THE_MATRIX if os.environ.get("TORCHEXT_TEST_ROW") else set()):
+        report.outcome, report.longrepr = "failed", f"CI may not skip this: {cause}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return _fail_if_skipped_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return _fail_if_skipped_in_ci((yield))
 
 
 def _point_caches_at(directory, monkeypatch):

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from support.sandbox import unavailable
 from torchext.errors import UnsupportedError
 from torchext.sandbox import layers
 
@@ -73,7 +72,7 @@ def run(request, tmp_path, monkeypatch):
     try:
         locked = layers.Layers(scratch, [], [], is_optional=False)
     except UnsupportedError as error:
-        unavailable(str(error))
+        pytest.skip(str(error))
     before = state(home := plant(tmp_path / "home"))
 
     def run(*words, **options):

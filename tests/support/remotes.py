@@ -49,7 +49,7 @@ def docker_config(**config):
 
 
 def program(name):
-    return shutil.which(name) or (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {name}")
+    return shutil.which(name) or pytest.skip(f"needs {name}")
 
 
 def free_address(host="127.0.0.1"):

@@ -31,12 +31,6 @@ class Done(NamedTuple):
         return {each.allow for each in self.messages if isinstance(each, Refusal)} - reached
 
 
-def unavailable(why):
-    import pytest
-
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
-
-
 @functools.cache
 def static(name):
     """tests/support/NAME.c, as a program that no preloaded library reaches."""
@@ -47,8 +41,10 @@ def static(name):
 
 def in_namespaces(flags):
     """A wrapper. With a network of its own, nothing can leave a test whose guard fails."""
+    import pytest  # the process that this file starts does without it
+
     if subprocess.run(["unshare", flags, "true"]).returncode:
-        unavailable("needs user namespaces")
+        pytest.skip("needs user namespaces")
     return ["unshare", flags, "sh", "-c", 'ip link set lo up; exec "$@"', "sh"]
 
 
