@@ -1,4 +1,4 @@
-"""Against the real vLLM and SGLang packages. Each is in the directory that its variable names."""
+"""Against the real vLLM and SGLang packages. docs/development.md says how to install them for this."""
 
 import json
 import os
