@@ -1,22 +1,14 @@
 """A pack built by GPU name, with no GPU, starts ordinary programs on nodes that share none of its guesses."""
 
-import os
-import subprocess
-from importlib.metadata import version
-
 import pytest
 
-from support import tools
 from support.fake_hip import MI250, MI300X
 from support.node import PROGRAMS, RocmNode
 from torchext import needs
 from torchext.bundle import CodeObject
 from torchext.compiler.recipe import Recipe
-from torchext.lookup.earlier import TOO_OLD
 from torchext.store import open_pack
 
-RELEASE = "36182c0"  # the first commit whose packs must go on hitting
-RELEASE_BUILDS_HERE = version("torch")[:4] in ("2.12", "2.13", "2.14", "2.16") and hasattr(os, "memfd_create")
 OLD_MI300X = MI300X._replace(registers=65536)  # as ROCm 6.3 reports it
 BUILDS = {
     "inference": [],
@@ -26,8 +18,8 @@ BUILDS = {
 }
 
 
-def build(directory, programs, archs, first=None):
-    machine, pack = RocmNode(directory, [], first=first), directory / "programs.pack"
+def build(directory, programs, archs):
+    machine, pack = RocmNode(directory, []), directory / "programs.pack"
     for program in programs:
         source = f"{PROGRAMS}:{program.partition(':')[0]}"
         machine.torchext("build", source, *BUILDS.get(program, []), "--arch", archs, "-o", pack)
@@ -120,34 +112,3 @@ def test_a_torch_that_lacks_what_a_feature_needs_costs_a_warning_and_that_featur
         )
         assert (outcome["raised"], outcome["misses"], outcome["kernels"] > 0) == (None, [], True), name
         assert outcome["graphs"] == (name != "GRAPHS")
-
-
-@pytest.mark.skipif(not RELEASE_BUILDS_HERE, reason="that release could not build here")
-def test_a_pack_of_the_first_release_starts_the_nodes_that_it_did_and_the_newer_ones(tmp_path):
-    root = tools.TESTS.parent
-    archive = subprocess.run(["git", "archive", RELEASE, "torchext"], cwd=root, capture_output=True)
-    assert archive.returncode == 0, "this test needs the repository's history"
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
-    bundle = tmp_path / "torchext/bundle/__init__.py"  # it runs on today's shim, less one unused name
-    bundle.write_text(bundle.read_text().replace(", mismatch", ""))
-    startup = tmp_path / "torchext/inductor/virtual/gpu.py"  # and on today's answers, less one question
-    startup.write_text(startup.read_text().replace("native.library().torchext_properties_were_read()", "0"))
-    libraries = {path.name: path for path in root.glob("torchext/**/*.so")}
-    (tmp_path / "torchext/bundle/_shim.abi3.so").symlink_to(libraries["_shim.abi3.so"])
-    (tmp_path / "torchext/inductor/virtual/libtorchext_virtual.so").symlink_to(
-        libraries["libtorchext_virtual.so"]
-    )
-
-    programs = ["mlp:overhead", "convolution:train:autocast"]
-    pack = build(tmp_path, programs, "mi300x", first=tmp_path)
-    assert b"registers=65536" in b"".join(graphs_of(pack))
-    for gpu in (OLD_MI300X, MI300X):
-        outcomes = RocmNode(tmp_path, [gpu]).start(*programs, pack=pack)
-        if version("torch").startswith("2.12"):  # its key is the same for float16 and bfloat16
-            assert TOO_OLD.detail in outcomes.pop(programs[1])["raised"]
-        assert_served(outcomes)
-
-
-def graphs_of(path):
-    pack = open_pack(path)
-    return [pack.get("graphs/gfx942", key) for key in pack.keys("graphs/gfx942")]

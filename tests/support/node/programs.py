@@ -114,7 +114,7 @@ def lacking(feature):
         yield
 
 
-def outcome(program):
+def outcome(program, serve=serve):
     import torchext
 
     torch.compiler.reset()
