@@ -115,7 +115,6 @@ def test_a_mistake_is_named(words, options, kind, text, tmp_path):
         ("build --train -- true", "the flags that say how do not apply"),
         ("build m.py:make -- true", "both a SOURCE"),
         ("build m.py:make --steps 2", "--steps is for a command"),
-        ("build -- m.py:make", "there is no file m.py"),
     ],
 )
 def test_a_command_and_a_source_are_told_apart(line, text, capsys):

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TextIO
 
+_IN_A_CELL = str.maketrans({"\n": "\\n", "\t": "\\t"})
 _NEVER_WRAPPED = 1 << 30
 
 
@@ -52,7 +53,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], *, left: int 
     from rich.text import Text
 
     columns = [
-        Text("\n".join(printable(str(cell)).replace("\n", "\\n") for cell in column))
+        Text("\n".join(printable(str(cell)).translate(_IN_A_CELL) for cell in column))
         for column in zip(header, *rows, strict=True)
     ]
     sides = (Column(justify="left" if index < left else "right") for index in range(len(header)))

@@ -21,7 +21,6 @@ ISOLATED = {
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
 }
-pytestmark = pytest.mark.slow
 
 
 def serve(tmp_path, gpu, *options):
