@@ -169,6 +169,16 @@ def test_variable_that_torch_overlooks_is_in_the_key(net_graphs, monkeypatch):
     )
 
 
+@pytest.mark.parametrize("is_released", [False, True])
+def test_a_graph_that_was_built_in_ci_hits_elsewhere(graphs, monkeypatch, is_released):
+    with monkeypatch.context() as patch, torch._functorch.config.patch(error_on_custom_op_aliasing=True):
+        if is_released:  # whose key had that setting as it was
+            patch.setattr(key, "SET_BY_CI", "")
+        serve(graphs, torch.mm, torch.ones(4, 4), torch.eye(4))
+    with torch._functorch.config.patch(error_on_custom_op_aliasing=False):
+        assert serve(graphs, torch.mm, torch.ones(4, 4), torch.eye(4))[1] == {}
+
+
 def test_settings_of_the_host_are_not_in_the_key(net_graphs):
     options = {"compile_threads": 3, "rocm.rocm_home": "/elsewhere", "strict_static_cuda_launcher": True}
     assert serve(net_graphs, Net(), torch.ones(4, 8), options=options)[1] == {}

@@ -22,7 +22,6 @@ HERE = Path(__file__).parent
 FIRST, SECOND, FLUSHING = (HERE / f"{name}.pack" for name in ("36182c0", "1c8aa20", "36182c0-flushing"))
 JOB = ["--", sys.executable, HERE / "programs.py"]
 TIMED = ["timed_by_inductor", "timed_by_triton", "timed_padding"]
-OUTSIDE_CI = {"CI": None}  # under it torch sets error_on_custom_op_aliasing, which is in a graph's key
 OLD_MI300X = MI300X._replace(registers=65536)  # as ROCm 6.3 reports it
 
 
@@ -46,7 +45,7 @@ def document(capsys, *arguments):
 
 def start(node, pack, programs, *flags):
     """Under strict. It gives each program's hits of graphs and of kernels, and the whole job's counts."""
-    env = {**OUTSIDE_CI, "XDG_STATE_HOME": node.directory / "state", "DEVICE": 1}
+    env = {"XDG_STATE_HOME": node.directory / "state", "DEVICE": 1}
     done = node.torchext(
         "run", "--json", "--no-log", "--strict", "--pack", pack, *flags, *JOB, *programs, env=env
     )
@@ -117,7 +116,7 @@ def test_the_seconds_frames_miss_and_its_graphs_kernels_and_winners_hit(tmp_path
 @needs_their_builds
 def test_building_the_second_again_takes_its_timings_and_gives_frames_that_hit(tmp_path):
     pack = shutil.copy(SECOND, tmp_path)
-    env = {**OUTSIDE_CI, "XDG_STATE_HOME": tmp_path, "TORCHEXT_CODEGEN": "triton"}
+    env = {"XDG_STATE_HOME": tmp_path, "TORCHEXT_CODEGEN": "triton"}
     done = RocmNode(tmp_path, []).torchext(
         "build", "--json", "--arch=mi300x", "-o", pack, *JOB, *TIMED, env=env
     )

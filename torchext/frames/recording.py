@@ -109,8 +109,6 @@ class Recording:
 
     def output(self, guarded: Any) -> Output:
         """Raises `Unstorable`."""
-        if self.reads.refusal:
-            raise Unstorable(self.reads.refusal)
         return Output(
             guarded.code, {name: self._installed(name) for name in self._output.installed}, self._sizes
         )
@@ -118,9 +116,9 @@ class Recording:
     def finish(self, guarded: Any) -> tuple[str, bytes]:
         """A digest that tells it from the same code's other frames, and the body. Raises `Unstorable`."""
         reads, output, prints = self.reads, self._output, Prints(self._device)
+        if reads.refusal or output.is_wrapped:
+            raise Unstorable(reads.refusal or "Dynamo wraps its graph in code that is not stored")
         installed = self.output(guarded).installed
-        if output.is_wrapped:
-            raise Unstorable("Dynamo wraps its graph in code that is not stored")
         graphs = [graph for name, graph in self._graphs.items() if name in installed]
         # The pickle's own words, and Dynamo's names for globals, are no more from outside than the code's.
         codes = [self._code, *output.traced, pickling.dumps.__code__]
@@ -203,7 +201,7 @@ class Recording:
             if origin is self._code:
                 return "resume", *args
         what = re.sub(r"[\d_]+(c[\d/]+)?", " ", name).strip() or "an object"
-        raise Unstorable(f"it needs what Dynamo made for this process ({what})")
+        raise Unstorable(self.reads.refusal or f"it needs what Dynamo made for this process ({what})")
 
 
 def _is_text(value: Any) -> bool:

@@ -29,6 +29,8 @@ _NOT_IN_THE_CODE = re.compile(
     r"|(use|strict)_static_\w+_launcher|static_launch_user|keep_static_cubin"
     r"|enable_(remote_)?autograd_cache|strict_autograd_cache"
 )
+# Torch sets this from $CI, and reads it as a graph runs. Released keys have it, so it stays, with one value.
+SET_BY_CI = "functorch.error_on_custom_op_aliasing"
 _CONFIGS = {"inductor_config": "", "inductor_config_comms": "comms.", "autograd_config": "functorch."}
 # The profile and the Triton build stand for the first; an entry that needs the others says so.
 _REPLACED = ("system_info", "cpp_runtime_thread_count", "default_cuda_device_index")
@@ -155,7 +157,8 @@ def make_key(
 
 
 def in_the_code(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    return {prefix + name: value for name, value in config.items() if not _NOT_IN_THE_CODE.match(name)}
+    found = {prefix + name: value for name, value in config.items() if not _NOT_IN_THE_CODE.match(name)}
+    return found | {name: False for name in [SET_BY_CI] if name in found}
 
 
 def transforms(gm: Any, inputs: Sequence[Any], operations: Sequence[str], grad_enabled: bool) -> list[str]:

@@ -17,7 +17,7 @@ from torchext.graphs import dependencies, inspection, replacements, storages
 from torchext.graphs.description import users_code
 from torchext.graphs.device_index import without_index
 from torchext.graphs.entry import Entry
-from torchext.graphs.key import Place, make_key
+from torchext.graphs.key import SET_BY_CI, Place, make_key
 from torchext.graphs.layouts import Assumption
 from torchext.graphs.overlooked import ATTENTION_LIBRARY
 from torchext.graphs.structure import user_kernel, users_text
@@ -67,11 +67,21 @@ def first_keys(key: Key, details: Any, pickler: Any, place: Place, names: Sequen
     return list(_spellings(key, place.profiles))
 
 
+def keys_for(key: Key, firsts: Callable[[], Sequence[Key]]) -> Iterator[Key]:
+    """All that earlier releases can have had for it. The first release's take time to make."""
+    yield _built_in_ci(key)
+    for each in firsts():
+        yield from (each, _built_in_ci(each))
+
+
 def in_form_of(stored: Key, key: Key, firsts: Callable[[], Sequence[Key]]) -> Key | None:
-    """`key`, as the release that stored the other would have made it."""
-    if stored.edition == key.edition:
-        return key
-    return None if stored.stage else next(iter(firsts()), None)
+    """`key`, as the build that stored the other would have made it."""
+    form = key if stored.edition == key.edition else None if stored.stage else next(iter(firsts()), None)
+    return _built_in_ci(form) if form and stored.options.get(SET_BY_CI) == "True" else form
+
+
+def _built_in_ci(key: Key) -> Key:
+    return replace(key, options={**key.options, SET_BY_CI: "True"})
 
 
 def refusal(store: Store, place: Place, key: Key) -> Difference | None:

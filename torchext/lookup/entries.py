@@ -83,13 +83,13 @@ class Entries:
     def find(
         self, key: Key, check: Check, first_keys: Callable[[], Sequence[Key]] = tuple
     ) -> Hit | Difference:
-        """`first_keys` gives those that the first release has for it, which take time to make."""
+        """`first_keys` gives those that the first release has for it."""
         self.key, store, place = key, self._store, self.place
 
-        def older() -> Iterator[Key]:
-            yield from first_keys() if any(store.keys(place.kind, key.family)) else ()
-
-        if found := search(store, place, chain([key], older()), check):
+        is_known = any(store.keys(place.kind, key.family))
+        if found := search(
+            store, place, chain([key], earlier.keys_for(key, first_keys) if is_known else ()), check
+        ):
             return found
         for reason in (Reason.UNSTORABLE, Reason.FOUND_BY_TIMING):
             if why := store.get(place.hints, _why_key(key, reason)):
