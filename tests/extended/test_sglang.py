@@ -36,7 +36,6 @@ ALWAYS_MISSED = {
 # The sampler's code follows the batches, and the gate's requests race each other to form those.
 MISSED_IN_SOME_BATCHES = {
     ("multinomial_with_seed", "other dtype"),
-    ("multinomial_with_seed", "not as a fresh compile"),  # its frame hits, and then the graph misses
     ("triton_poi_fused__to_copy_arange_0", "other specialisation"),  # of multinomial_with_seed
     ("triton_poi_fused_copy__div_lt_mul_where_0", "other specialisation"),  # of apply_scaling_penalties
     ("_row_logsumexp_kernel", "never seen"),
