@@ -62,11 +62,11 @@ def test_model_runs_as_under_inductor_and_the_fleet_gets_what_a_node_will_ask_fo
 def test_graph_that_was_built_starts_no_worker_until_its_kernels_are_gone(monkeypatch):
     waiting, store = [], Store.open()
     monkeypatch.setattr(forecasts.queue, "submit", lambda *task: waiting.append(task[2:]))
-    for _ in range(2):
+    for _ in range(3):  # a process's first compile leaves some of torch's settings marked as set
         torch.compiler.reset()
         model, [x] = forecast_models.two_graphs()
         torch.compile(model, backend="multiarch", options={"archs": "mi250"})(x)
-    first_run, second_run = waiting[:2], waiting[2:]
+    first_run, second_run = waiting[2:4], waiting[4:]
     first_run[0][0]([graph for _, graph in first_run])
     assert all(forecasts._is_built(graph.key, store.cache) for _, graph in second_run)
     store.cache.main.file("kernels", next(store.keys("kernels"))).unlink()

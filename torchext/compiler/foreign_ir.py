@@ -151,8 +151,10 @@ def _read_text(path: Path) -> str:
         data = _read(path, _MAX_IR_MIB)
         if data.startswith(b"BC\xc0\xde"):
             raise UsageError(f"{path} is LLVM bitcode", hint=f"llvm-dis {path}")
-        text = data.decode(json.detect_encoding(data))  # not "utf-8-sig": PowerShell saves UTF-16
-    except (OSError, UnicodeError) as error:
+        text = data.decode("utf-8-sig")
+    except UnicodeError:
+        raise UsageError(f"cannot read {path} as LLVM IR", hint="save it as UTF-8 text") from None
+    except OSError as error:
         raise UsageError(f"cannot read {path} as LLVM IR", evidence=[str(error)]) from None
     return "".join(f"{line.strip()}\n" for line in re.split(r"\r\n|\r|\n", text))
 

@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from torchext.keys.withholding import Words
-
 
 def all_nodes(gm: Any) -> Iterator[Any]:
     """The nodes of the graph and of its subgraphs."""
@@ -86,10 +84,6 @@ def graph_name() -> str:
 
 def traced_code() -> list[types.CodeType]:
     return list(getattr(torch._guards.TracingContext.try_get(), "traced_code", ()))
-
-
-def traced_words() -> Words:
-    return Words(traced_code())
 
 
 def code_name(code: types.CodeType) -> str:

@@ -54,12 +54,16 @@ def download(file: str, known: str | None, address: PackAddress, callback: Any) 
         from torchext.store import registry
 
         return registry.pull(reference, file, known, callback)
+    import fsspec
+
     system, path = _open(address.location)
     version = _version(system, path)
     if changed := version is None or version != known:
         # Otherwise s3fs holds up to ten parts of 50 MiB in memory, and counts none until it has them all.
         streaming = {"max_concurrency": 1} if "s3" in system.protocol else {}
-        system.get_file(path, file, callback=callback, **streaming)
+        # fsspec's plain copy counts each block. Its own for SFTP counts nothing, and would seem stalled.
+        get_file = fsspec.AbstractFileSystem.get_file if "sftp" in system.protocol else type(system).get_file
+        get_file(system, path, file, callback=callback, **streaming)
     return changed, version
 
 
