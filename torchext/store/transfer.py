@@ -9,6 +9,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -61,9 +62,11 @@ def download(file: str, known: str | None, address: PackAddress, callback: Any) 
     if changed := version is None or version != known:
         # Otherwise s3fs holds up to ten parts of 50 MiB in memory, and counts none until it has them all.
         streaming = {"max_concurrency": 1} if "s3" in system.protocol else {}
-        # fsspec's plain copy counts each block. Its own for SFTP counts nothing, and would seem stalled.
-        get_file = fsspec.AbstractFileSystem.get_file if "sftp" in system.protocol else type(system).get_file
-        get_file(system, path, file, callback=callback, **streaming)
+        # The plain copy counts each block. SFTP's, FTP's and HDFS's count none, so they seem stalled.
+        get_file = (
+            system.get_file if system.async_impl else partial(fsspec.AbstractFileSystem.get_file, system)
+        )
+        get_file(path, file, callback=callback, **streaming)
     return changed, version
 
 
