@@ -38,7 +38,7 @@ def package_of(namespace: dict[str, Any]) -> str:
     return str(namespace.get("__name__")).partition(".")[0]
 
 
-def is_stock(package: str) -> bool:
+def is_torchs_or_pythons(package: str) -> bool:
     return package in _STOCK or _is_pythons(package)
 
 
@@ -72,7 +72,9 @@ def _note(frame: FrameType) -> bool:
     if package == "torch":
         ran.torchs[code] = frame.f_globals
     elif not (
-        is_stock(package) or code.co_filename.startswith("<eval_with_key>") or code.co_name == "__del__"
+        is_torchs_or_pythons(package)
+        or code.co_filename.startswith("<eval_with_key>")
+        or code.co_name == "__del__"
     ):
         if not _is_called_by_torch(frame) or _interrupts(frame):
             return False

@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o",
         "--output",
         metavar="PACK",
-        help="the pack to write or add to; for an .ll file, or a .hipfb file",
+        help="the pack to write or add to; an .ll file may also go to a .hipfb file",
     )
     add("--codegen", metavar="NAME", help=f"{', '.join(settings.CODEGENS)} (default: auto)")
     add("-j", "--jobs", type=int, metavar="N", help="compile processes (default: one a core)")

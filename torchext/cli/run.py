@@ -37,7 +37,9 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--metrics", metavar="FILE", help="keep the counts in this file, for Prometheus")
     parser.add_argument("--dry-run", action="store_true", help="print the plan and run nothing")
     parser.add_argument("--arch", metavar="GPU", help="plan for a node of this GPU")
-    parser.add_argument("--gpus", type=int, metavar="N", help="how many that node has (default: 8)")
+    parser.add_argument(
+        "--gpus", type=int, metavar="N", help="how many that node has (default: as here, or 8)"
+    )
     parser.add_argument("--log", metavar="FILE", default=True, help="append the output to this file")
     parser.add_argument("--no-log", dest="log", action="store_false", help="keep no log")
 

@@ -17,7 +17,7 @@ from torchext.frames.facts import Facts, expression_for, functions_near
 from torchext.frames.order import callers
 from torchext.frames.prints import CACHED, PLAIN, Prints, layers, name_of
 from torchext.graphs.entry import Unstorable
-from torchext.observation import is_stock, package_of
+from torchext.observation import is_torchs_or_pythons, package_of
 
 _LITERALS = (type(None), bool, int, float, str, bytes, torch.dtype)
 _TEXTS = ("__repr__", "__str__", "__format__")
@@ -61,7 +61,9 @@ class Calls:
             return
         self._kinds.add(kind)
         for owner in (*kind.__mro__, *inspect.getmro(type(kind))):
-            for name, member in () if is_stock(owner.__module__.partition(".")[0]) else vars(owner).items():
+            for name, member in (
+                () if is_torchs_or_pythons(owner.__module__.partition(".")[0]) else vars(owner).items()
+            ):
                 if name == "__subclasshook__" and isinstance(kind, abc.ABCMeta):
                     kind._abc_caches_clear()  # type: ignore[attr-defined]
                 for each in layers(member):
@@ -76,7 +78,7 @@ class Calls:
                 self._operations.setdefault(each.f_locals["node"], f"{module}.{code.co_name}")
                 return
             # An import, an expression that a guard repeats, a search for a file, or a part of another call.
-            if name in ("<module>", "_find_and_load", "getmodule") or not is_stock(package):
+            if name in ("<module>", "_find_and_load", "getmodule") or not is_torchs_or_pythons(package):
                 return
         names, rest, options, local = inspect.getargvalues(frame)
         args = (*map(local.get, names[: code.co_argcount]), *local.get(rest or "", ()))

@@ -17,7 +17,7 @@ import torch
 
 from torchext.graphs.description import Description, described_or_versioned
 from torchext.keys.values import Opaque, hash_of, plain_text
-from torchext.observation import is_stock, package_of
+from torchext.observation import is_torchs_or_pythons, package_of
 
 INDUCTOR = ("torch._inductor",)
 # What AOTAutograd runs, whose work a lowered graph shows.
@@ -170,14 +170,14 @@ def _foreign(value: Any) -> Any:
     """Whatever of others' is called in its place, or None."""
     kind = type(value)
     if kind is types.FunctionType:
-        if not is_stock(package_of(value.__globals__)):
+        if not is_torchs_or_pythons(package_of(value.__globals__)):
             return value
         inner = value.__dict__.get("__wrapped__")
         return inner and _foreign(inner)
     if not callable(value) and kind not in (staticmethod, classmethod, property):
         return None
     package = str((value if type in kind.__mro__ else kind).__module__).partition(".")[0]
-    if not is_stock(package) or package == "unittest":
+    if not is_torchs_or_pythons(package) or package == "unittest":
         return value
     if package in ("builtins", "functools"):
         return next(filter(None, (_foreign(getattr(value, name, None)) for name in _WRAPPED)), None)
