@@ -25,6 +25,7 @@ T = TypeVar("T")
 OnHalf = Callable[[Any, bool, Callable[[], Any]], Any]
 
 _KEY = "torchext"
+_SOURCES = "_param_name_to_source"  # Dynamo's graphs have it, and their copies do not
 _FUNCTORCH = {
     "enable_autograd_cache": True,
     "bundled_autograd_cache": True,  # an entry holds Inductor's output, not its key in another cache
@@ -111,8 +112,11 @@ class Whole:
 
         def checking(original: Any) -> Any:
             def autograd_cache_key(mod: Any, *args: Any, **kwargs: Any) -> NoReturn:
+                gm = getattr(mod, "gm", mod)
+                if not hasattr(gm, _SOURCES):  # torch leaves it None, and its next entry would believe that
+                    patches.on_undo(lambda: vars(gm).pop(_SOURCES, None))
                 with _past_torch():
-                    for node in inspection.all_nodes(getattr(mod, "gm", mod)):  # torch skips the subgraphs
+                    for node in inspection.all_nodes(gm):  # torch skips the subgraphs
                         self._module.check_node_safe(node)
                     original(mod, *args, **kwargs)
                 _too_far()
