@@ -63,7 +63,13 @@ def hand_over(
             early.undo()  # a compile inside this one must meet torch's own
             if passes := kwargs.get("pre_grad_passes"):
                 kwargs["pre_grad_passes"] = _once(passes)
-            return look_up(graph := Whole(partial(original, mod, *args, **kwargs), users))
+
+            def enter() -> Any:
+                if getattr(mod, _SOURCES, ()) is None:  # as making a key leaves it, where there was none
+                    delattr(mod, _SOURCES)
+                return original(mod, *args, **kwargs)
+
+            return look_up(graph := Whole(enter, users))
 
         return aot_module_simplified
 
@@ -112,11 +118,8 @@ class Whole:
 
         def checking(original: Any) -> Any:
             def autograd_cache_key(mod: Any, *args: Any, **kwargs: Any) -> NoReturn:
-                gm = getattr(mod, "gm", mod)
-                if not hasattr(gm, _SOURCES):  # torch leaves it None, and its next entry would believe that
-                    patches.on_undo(lambda: vars(gm).pop(_SOURCES, None))
                 with _past_torch():
-                    for node in inspection.all_nodes(gm):  # torch skips the subgraphs
+                    for node in inspection.all_nodes(getattr(mod, "gm", mod)):  # torch skips the subgraphs
                         self._module.check_node_safe(node)
                     original(mod, *args, **kwargs)
                 _too_far()
