@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torchext.errors import StrictMiss
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from torchext.lookup.kernel import KernelServer
 
 _MOST_READ = 48  # entries, of each of the two searches for a near miss
+_UNREADABLE = Difference(Reason.DAMAGED, "its entry is in a format that this torchext does not read")
 _TIMED = "its kernels are chosen by timing, so only `torchext run --tune` on a node can store it"
 
 
@@ -42,17 +43,13 @@ def search(store: Store, place: Place, keys: Iterable[Key], check: Check) -> Hit
     for key in keys:
         for name in store.keys(place.kind, key.prefix):
             for data in store.find(place.kind, name):
-                found: Hit | Difference | None
+                found: Hit | Difference
                 if not ((entry := Entry.from_bytes(data)) and entry.key.digest == key.digest):
-                    found = Difference(
-                        Reason.DAMAGED, "its entry is in a format that this torchext does not read"
-                    )
+                    found = _UNREADABLE
+                elif place.is_for_a_pack and earlier.is_unfit_to_ship(entry):
+                    continue
                 else:
-                    found = (
-                        None
-                        if place.is_for_a_pack and earlier.is_unfit_to_ship(entry)
-                        else check(name, entry)
-                    )
+                    found = check(name, entry)
                 if isinstance(found, Hit):
                     return found
                 miss = miss or found
@@ -86,10 +83,12 @@ class Entries:
         """`first_keys` gives those that the first release has for it."""
         self.key, store, place = key, self._store, self.place
 
-        is_known = any(store.keys(place.kind, key.family))
-        if found := search(
-            store, place, chain([key], earlier.keys_for(key, first_keys) if is_known else ()), check
-        ):
+        def keys() -> Iterator[Key]:
+            yield key
+            if any(store.keys(place.kind, key.family)):
+                yield from earlier.keys_for(key, first_keys)
+
+        if found := search(store, place, keys(), check):
             return found
         for reason in (Reason.UNSTORABLE, Reason.FOUND_BY_TIMING):
             if why := store.get(place.hints, _why_key(key, reason)):

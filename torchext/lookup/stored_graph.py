@@ -36,7 +36,6 @@ from torchext.patching import Patches
 class StoredGraph(ExitStack):
     """While it is open, it watches what the compilers ask. A half has the `whole` that it was made of."""
 
-    key: Key | None = None
     miss: Difference  # once `find` or `load` has failed
     is_opaque = False  # it has no key, but its halves may have
 
@@ -64,9 +63,13 @@ class StoredGraph(ExitStack):
         else:
             self.decisions.pad(self.enter_context(Patches()))
 
+    @property
+    def key(self) -> Key | None:
+        return self.entries.key
+
     def find(self) -> Hit | Difference:
         try:
-            self.key = key = self._graph.describe(self.entries.place.device, self._make_key)
+            key = self._graph.describe(self.entries.place.device, self._make_key)
         except Exception as error:
             self.miss, self.is_opaque = self._unstorable(error), not isinstance(error, Unstorable)
             return self.miss
@@ -90,9 +93,8 @@ class StoredGraph(ExitStack):
         return key
 
     def _can_do_better(self, entry: Entry) -> bool:
-        if (
-            self._request.server.tunes
-        ):  # a lowered graph has been padded by now, and earlier entries do not say
+        # A lowered graph has been padded by now, and earlier entries do not say.
+        if self._request.server.tunes:
             return entry.untimed != {}
         return self._role.is_for_others and self.decisions.has_answer_to(entry.untimed or ())
 
@@ -100,9 +102,10 @@ class StoredGraph(ExitStack):
         """None if it does not load. The gate also compiles it afresh, and compares the code."""
         is_gate = self._role is Role.VERIFY
         try:
-            if not is_gate:
+            if is_gate:
+                hit.result.guards_expr = None  # or torch adopts them
+            else:
                 self._adopt_guards(hit)
-            hit.result.guards_expr = None if is_gate else hit.result.guards_expr  # or torch adopts them
             loaded = self._graph.load(hit.result)
         except Exception as error:
             self.miss = damaged("does not load", error)

@@ -11,12 +11,8 @@ from contextlib import suppress
 from typing import Any
 
 KERNELS, RECIPES, HELPERS, FORECASTS = PLAIN_KINDS = "kernels", "recipes", "helpers", "forecasts"
-FRAMES, GRAPHS, HINTS, TUNING = FORMS = (
-    "frames",
-    "graphs",
-    "hints",
-    "tuning",
-)  # a kind of these names a target
+# A kind of these names a target too.
+FRAMES, GRAPHS, HINTS, TUNING = FORMS = "frames", "graphs", "hints", "tuning"
 MAX_ENTRY_BYTES = 256 << 20
 
 _KIND = re.compile(rf"{'|'.join(PLAIN_KINDS)}|(?:{'|'.join(FORMS)})/[a-z0-9][a-z0-9_-]{{0,31}}")
