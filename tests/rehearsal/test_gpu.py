@@ -15,6 +15,7 @@ PROBES = (
     "devices",
     "frozen",
     "recurrent",
+    "data_parallel",
     "questions_in_forward",
     "undone_patch",
 )
@@ -86,6 +87,18 @@ def test_the_compiler_is_never_given_guessed_values(seen):
 
 def test_recurrent_layers_run_between_graphs(seen):
     assert seen["recurrent"] == [(2, 5, 4)] * 3 + [(2, 5, 8)]
+
+
+def test_synchronized_batch_norm_trains_under_ddp(seen):
+    output, gradients, *_ = seen["data_parallel"]
+    assert (output, gradients) == (((2, 8, 3, 3), "torch.float16"), [((8,), "torch.float32")] * 2)
+
+
+def test_ddps_stand_ins_have_each_method_of_torchs_and_describe_the_model(seen):
+    *_, logged, unanswered = seen["data_parallel"]
+    expected = {"backend_name": "nccl", "world_size": 2, "has_sync_bn": 1, "find_unused_parameters": 1}
+    assert logged.items() >= {**expected, "total_parameter_size_bytes": (32 + 3 * 8) * 4}.items()
+    assert unanswered == []
 
 
 def test_questions_about_the_device_do_not_break_the_graph(seen):

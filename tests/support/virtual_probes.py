@@ -8,6 +8,7 @@ import runpy
 import types
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 import triton.language as tl
 from torch import nn
@@ -148,6 +149,25 @@ def recurrent():
     outputs = [kind(8, 4, batch_first=True).cuda()(x)[0] for kind in (nn.LSTM, nn.GRU, nn.RNN)]
     sum(outputs).sum().backward()
     return [tuple(tensor.shape) for tensor in (*outputs, x.grad)]
+
+
+def data_parallel():
+    dist.init_process_group("nccl", rank=0, world_size=2)
+    model = (
+        nn.Sequential(nn.Conv2d(4, 8, 1), nn.SyncBatchNorm(8)).cuda().to(memory_format=torch.channels_last)
+    )
+    ddp = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+    with torch.autocast("cuda"):
+        output = ddp(_empty(2, 4, 3, 3))
+    output.sum().backward()
+    unanswered = [
+        name
+        for kind in ("Reducer", "Logger")
+        for name in dir(getattr(torch._C._distributed_c10d, kind))
+        if not (hasattr(getattr(dist, kind), name) or "pybind" in name)
+    ]
+    gradients = [(tuple(each.grad.shape), str(each.grad.dtype)) for each in model[1].parameters()]
+    return (tuple(output.shape), str(output.dtype)), gradients, ddp._get_ddp_logging_data(), unanswered
 
 
 def questions_in_forward():

@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from torchext.gpu import memory
+from torchext.gpu import ddp, memory
 from torchext.gpu.operators import replace
-from torchext.gpu.stand_ins import nothing, untraced
+from torchext.gpu.stand_ins import untraced
 from torchext.gpu.state import Barrier, Fetch, Group, Peer, Post, VirtualGpu
 from torchext.needs import private
 from torchext.patching import Patches
@@ -23,16 +23,6 @@ from torchext.patching import Patches
 _BACKEND = "virtual"
 _MOST_SENT = 64 << 20  # bytes
 _IN_PLACE = ("allreduce_", "allreduce_coalesced_", "reduce_")
-
-
-class _Reducer:
-    """DDP's own calls the GPU's runtime. This one holds the memory of its buckets, and does nothing."""
-
-    def __init__(self, parameters: Any = None, *args: Any, **kwargs: Any) -> None:
-        self._buckets = list(map(torch.empty_like, parameters)) if isinstance(parameters, list) else []
-
-    def __getattr__(self, name: str) -> Any:
-        return untraced(lambda *_, **__: False)
 
 
 def _host(tensor: Any) -> Any:
@@ -171,10 +161,7 @@ def install(patches: Patches) -> None:
     dist.Backend.register_backend(_BACKEND, _fake_backend, extended_api=True, devices=["cpu", "cuda"])
     patches.wrap(c10d, "_new_process_group_helper", _faking, needs=["backend"])
     patches.set(c10d, "rendezvous", _rendezvous)
-    patches.set(dist, "Reducer", _Reducer)
-    patches.set(dist, "Logger", _Reducer)
-    for name in ("_verify_params_across_processes", "_register_comm_hook", "_register_builtin_comm_hook"):
-        patches.set(dist, name, nothing)
+    ddp.install(patches)
     for name in torch._C._dispatch_get_all_op_names():
         schema = name.startswith("c10d::") and torch._library.utils.lookup_op(name)._schema
         if schema and any(argument.name == "process_group" for argument in schema.arguments):

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torchext.errors import BuildError
 from torchext.gpu import host_weights, memory
 from torchext.gpu.failures import user_frame
+from torchext.gpu.shapes import SHAPES
 from torchext.gpu.state import VirtualGpu
 
 aten = torch.ops.aten
@@ -112,7 +113,8 @@ def _compute(operator: _Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
             return made
 
         new_args, new_kwargs = tree_map_only(torch.Tensor, stand_in, (args, kwargs))
-        return operator.call(
+        kernel = SHAPES.get(operator.call.name().removeprefix("aten::")) if device == "meta" else None
+        return (kernel or operator.call)(
             *new_args, **{**new_kwargs, **({"device": device} if "device" in kwargs else {})}
         )
 
