@@ -215,6 +215,7 @@ def test_a_kernel_that_one_target_never_runs_is_not_lacking(tmp_path):
     verdict = verify_pack(Pack(path), parse_archs("mi210 mi325x"))
     assert verdict.ok
     assert "  gfx90a: 2 of 3 kernels" in verdict.lines()
+    assert any("built for mi300x, not for its twin mi325x" in note for note in verdict.notes)
 
 
 @pytest.mark.parametrize(("arch", "why"), [("gfx950", "not for mi355x"), ("mi300a", "gfx942 alone")])

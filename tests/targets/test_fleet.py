@@ -33,7 +33,7 @@ def names(profiles):
         "gfx90a:xnack-,GFX942:sramecc+:xnack-",
         "MI-250, mi_300",
         "['mi250', \"mi300x\"]",
-        ["mi250", "gfx942, mi325x"],
+        ["mi250", "gfx942, mi300x"],
         ("mi250", PROFILES["mi300x"]),
     ],
 )
@@ -123,6 +123,22 @@ def test_any_text_gives_profiles_or_a_usage_error(text):
         assert error.message
 
 
+@pytest.mark.parametrize("twins", ["mi250,mi210", "mi300x,mi325x", "mi355x,mi350x"])
+def test_twins_stay_apart_and_share_their_keys(twins):
+    first, second = parse_archs(twins)
+    assert first.identity == second.identity
+    called = (
+        "AMD Radeon Graphics",
+        f"AMD Instinct {first.name.upper()}",
+        f"AMD Instinct {second.name.upper()} VF",
+    )
+    assert [profile_of_device(first.target, first.compute_units, name) for name in called] == [
+        first,
+        first,
+        second,
+    ]
+
+
 def test_sources_are_taken_in_order(monkeypatch):
     inherited = [("config", list), ("torch", lambda: ["gfx908"])]
     assert names(choose_fleet()) == ["mi250", "mi300x"]
@@ -132,7 +148,7 @@ def test_sources_are_taken_in_order(monkeypatch):
     assert named_fleet() == ()
     monkeypatch.setenv("TORCHEXT_ARCHS", "mi300a")
     assert names(choose_fleet(inherited=inherited)) == ["mi300a"]
-    assert names(choose_fleet("mi210", local=parse_archs("mi308x,mi250"))) == ["mi210", "mi308x"]
+    assert names(choose_fleet("mi250", local=parse_archs("mi308x,mi250"))) == ["mi250", "mi308x"]
 
 
 def test_unknown_names_are_skipped_only_in_inherited_lists(monkeypatch):

@@ -1,6 +1,7 @@
 """A virtual GPU of each profile runs a command, and a session builds the kernels that it asks for."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from torchext.building import commands
@@ -9,6 +10,7 @@ from torchext.building.session import BuildSession
 from torchext.compiler.ensuring import look_up
 from torchext.compiler.recipe import KernelConfigs, Recipe
 from torchext.errors import BuildError
+from torchext.gpu.properties import DeviceProperties
 from torchext.gpu.state import Timed
 from torchext.lookup.role import Role
 from torchext.rehearsal import messages
@@ -75,8 +77,13 @@ class _Collector:
 
     def finish(self, clusters: Sequence[Cluster]) -> None:
         session = self._session
-        for (profile, kernels), cluster in zip(self._kernels.items(), clusters, strict=True):
-            entries, refusals, run = cluster.entries, cluster.refusals, RunReport.of(cluster)
+        for profile in self._kernels:
+            alike = [each for each in clusters if each.profile.identity == profile.identity]
+            cluster = next((each for each in alike if each.profile == profile), alike[0])
+            kernels, entries, refusals = self._kernels[cluster.profile], cluster.entries, cluster.refusals
+            memory = DeviceProperties.of(profile).total_memory
+            run = replace(RunReport.of(cluster), profile=profile.name, memory=memory)
+            self._kernels[profile] = kernels
             self._show(profile, len(kernels))
             for kind, key in entries:
                 session.include(kind, key)

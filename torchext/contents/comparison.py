@@ -53,7 +53,7 @@ _Items = dict[tuple[str, str], list[_Item]]  # by section, and profile's identit
 
 def compare(old: Pack, new: Pack) -> list[Change]:
     """Every byte of both is checked."""
-    names = {each.identity: each.name for pack in (old, new) for each in pack.manifest.origin.requests}
+    names = old.manifest.origin.names() | new.manifest.origin.names()
     before, after = _items(old, names), _items(new, names)
     changes = []
     for place in before.keys() | after.keys():

@@ -32,7 +32,7 @@ def read_all(tier: Pack | Cache, kind: str, damaged: list[str]) -> Iterator[tupl
 
 def sources(origin: Origin) -> list[dict[str, Any]]:
     """Each once, with its forecast for each profile. That is None where the pack does not say."""
-    names = {request.identity: request.name for request in origin.requests}
+    names = origin.names()
     found: dict[str, dict[str, Any]] = {}
     for each in sorted(origin.contributions, key=lambda each: (each.label, each.peak_memory)):
         source = {"label": each.label, "kind": each.kind, "source": each.source, "flags": list(each.flags)}
@@ -45,7 +45,7 @@ def sources(origin: Origin) -> list[dict[str, Any]]:
 
 def purpose(tier: Pack | Cache, damaged: list[str]) -> dict[str, Any]:
     origin = tier.manifest.origin if isinstance(tier, Pack) else Origin(Software())
-    names = {request.identity: request.name for request in origin.requests}
+    names = origin.names()
     stored: dict[tuple[str, str], list[Stored]] = defaultdict(list)
     winners: dict[str, Counter[str]] = defaultdict(Counter)
     unread = 0

@@ -7,8 +7,20 @@ from torchext.gpu.properties import current_profile, current_properties
 from torchext.gpu.state import VirtualGpu
 
 # vLLM chooses its tuned configs by these. A partition has its whole GPU's.
-_DEVICE_IDS = {"mi300a": "0x74a0", "mi300x": "0x74a1", "mi308x": "0x74a2", "mi325x": "0x74a5"}
-_NAMES = {"mi250": "MI250X/MI250", "mi250x": "MI250X/MI250", "mi350x": "MI350X", "mi355x": "MI355X"}
+_DEVICE_IDS = {
+    "mi300a": "0x74a0",
+    "mi300x": "0x74a1",
+    "mi308x": "0x74a2",
+    "mi325x": "0x74a5",
+    "mi350x": "0x75a0",
+    "mi355x": "0x75a3",
+    "rx7900xtx": "0x744c",
+    "radeon890m": "0x150e",
+    "radeon8060s": "0x1586",
+    "rx9070xt": "0x7550",
+}
+# Where amdsmi's name is not HIP's. In vLLM's image, gfx950 goes by the name on its board.
+_NAMES = {"mi250": "MI250X/MI250", "mi250x": "MI250X/MI250", "mi350x": "MI350 OAM", "mi355x": "MI355 OAM"}
 
 
 class AmdSmiException(Exception):
@@ -31,6 +43,7 @@ def amdsmi_get_processor_handles() -> list[int]:
 
 
 def amdsmi_get_gpu_asic_info(handle: int) -> dict[str, str]:
+    VirtualGpu.current.identify()
     profile = current_profile()
     gpu = profile.name.partition("-")[0]
     return {

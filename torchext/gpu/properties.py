@@ -1,6 +1,9 @@
 """A profile, in the words of a ROCm build's `torch.cuda.get_device_properties`."""
 
+import re
+import sys
 from dataclasses import dataclass
+from typing import Any
 
 from torchext.gpu.state import VirtualGpu
 from torchext.targets import Profile, target_like
@@ -31,6 +34,11 @@ _MEMORY = {
     "mi300x-cpx": 24,
 }  # of the others
 
+# These read a GPU's name or memory in every job, and compile the same for its twins.
+_INDIFFERENT = re.compile(
+    r"torch\._inductor\..*|torch\._dynamo\.(package|debug_utils)|torchext\.(gpu\.native|inductor\.fleet)"
+)
+
 
 @dataclass(frozen=True)
 class DeviceProperties:
@@ -54,13 +62,22 @@ class DeviceProperties:
     is_multi_gpu_board: int = 0
     uuid: str = "virtual"
 
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("name", "total_memory") and hasattr(VirtualGpu, "current"):
+            frame = sys._getframe(1)
+            while frame.f_back and frame.f_globals.get("__name__") == "torch.cuda":
+                frame = frame.f_back
+            if not _INDIFFERENT.fullmatch(frame.f_globals.get("__name__", "")):
+                VirtualGpu.current.identify()
+        return object.__getattribute__(self, name)
+
     @classmethod
     def of(cls, profile: Profile) -> "DeviceProperties":
         family = "Instinct" if target_like(profile.target).instinct else "Radeon"
         features = ":sramecc+:xnack-" if family == "Instinct" else ""
         memory, l2, clock, memory_clock, bus = _NOMINAL.get(profile.target, _NOMINAL["gfx90a"])
         return cls(
-            name=f"AMD {family} {profile.name.upper()}",
+            name=f"AMD {family} {profile.name.partition('-')[0].upper()}",
             gcnArchName=profile.target + features,
             major=int(profile.target[3:-2]),  # gfx<major><minor><stepping>
             minor=int(profile.target[-2], 16),

@@ -48,6 +48,10 @@ class Timed(NamedTuple):
     """A benchmark was answered. A long search shows no other sign of life."""
 
 
+class Identified(NamedTuple):
+    """The program has read what tells this GPU from its twins: its name, or the size of its memory."""
+
+
 @dataclass
 class VirtualGpu:
     profile: Profile
@@ -58,17 +62,23 @@ class VirtualGpu:
     guesses: int = 0  # reads of a tensor's values that were answered with a guess
     reads: Counter[str] = field(default_factory=Counter)  # the same, by place
     readers: tuple[str, ...] = ()  # files that only pass such values on, as a server does with its tokens
+    is_identified: bool = False
     gpus: int = 8  # all that torch's stand-in device guard offers
     peak: int = 0  # the most bytes that one GPU's tensors have taken
     workspaces: dict[int, object] = field(default_factory=dict)  # the BLAS library's, by device
 
     current: ClassVar["VirtualGpu"]
 
-    def tell(self, message: Group | Post | Peer | Timed) -> None:
+    def tell(self, message: Group | Post | Peer | Timed | Identified) -> None:
         pass
 
     def ask(self, question: Fetch) -> Any:
         return None
+
+    def identify(self) -> None:
+        if not self.is_identified:
+            self.is_identified = True
+            self.tell(Identified())
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -52,7 +52,7 @@ def local_profiles() -> tuple[Profile, ...]:
 def profiles_of_devices(indices: Sequence[int]) -> list[Profile]:
     """Those of the GPUs that a graph uses. One that uses none is filed under the current GPU."""
     profiles = [device_profile(index) for index in indices or [current_device()]]
-    return profiles if len(set(profiles)) > 1 else profiles[:1]
+    return profiles if len({profile.identity for profile in profiles}) > 1 else profiles[:1]
 
 
 def current_device() -> int:
@@ -66,7 +66,7 @@ def device_profile(index: int) -> Profile:
 
     device = torch.cuda.get_device_properties(index)
     reported = {field: value for field, name in _PROPERTIES.items() if (value := getattr(device, name, 0))}
-    return profile_of_device(device.gcnArchName, device.multi_processor_count, **reported)
+    return profile_of_device(device.gcnArchName, device.multi_processor_count, device.name, **reported)
 
 
 def _configured() -> list[str]:

@@ -47,7 +47,7 @@ def devices() -> tuple[Device, ...]:
     """The GPUs that HIP shows. This starts the runtime, which a process should not do before it forks."""
     bind_torchs_copy()
     return tuple(
-        Device(index, name, target_id, memory, profile_of_device(target_id, **properties))
+        Device(index, name, target_id, memory, profile_of_device(target_id, called=name, **properties))
         for index, name, target_id, memory, properties in _shim.hip_devices()
     )
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from torchext.errors import UnsupportedError, UsageError
+from torchext.gpu.state import Identified
 from torchext.processes import Scratch, usable_cores
 from torchext.processes.logs import Log, open_log
 from torchext.progress import Progress
@@ -37,14 +38,21 @@ def run_command(
     """Each process calls `serve` once it has Triton, and may write to `ours`. Also returns the log's path.
 
     In the value of one of `variables`, a NUL stands for a directory of the run's own.
+    A build has a cluster for a twin only if the command asks which GPU it is on. The gate always has one,
+    since native code may ask unseen.
     """
     _refuse_nesting()
-    clusters, is_call = (
-        [Cluster(profile, command, is_gate) for profile in profiles],
-        isinstance(command, Call),
-    )
+    clusters, is_call = list[Cluster](), isinstance(command, Call)
+
+    def add(profile: Profile) -> None:
+        if all(cluster.profile != profile for cluster in clusters):
+            clusters.append(Cluster(profile, command, is_gate))
+            stack.callback(clusters[-1].close)
 
     def hear(cluster: Cluster, message: object) -> None:
+        if isinstance(message, Identified):
+            for twin in (each for each in profiles if each.identity == cluster.profile.identity):
+                add(twin)
         if isinstance(message, Refusal):  # so that a command that keeps trying does not seem to hang
             tries = sum(run.refused[message] for run in cluster.runs.values())
             progress.update(f"refused {message.what}", tries)
@@ -55,14 +63,15 @@ def run_command(
         file = open_log(Path(access.log) if access.log else None) if access.log or not is_call else None
         log = Path(stack.enter_context(file).name) if file else None
         setting = Setting(sandbox, pickle.dumps(serve), variables, Log(file) if file else None)
-        for cluster in clusters:
-            stack.callback(cluster.close)
+        for profile in profiles:
+            if is_gate or all(cluster.profile.identity != profile.identity for cluster in clusters):
+                add(profile)
         while _start_runs(clusters, setting, parallel or usable_cores()):
             wait(
                 [source for each in clusters for run in each.having("running") for source in run.sources],
                 0.05,
             )
-            for cluster in clusters:
+            for cluster in [*clusters]:
                 _attend(cluster, log, hear)
     for cluster in clusters:
         if not (is_call or any(run.compiled or run.events for run in cluster.runs.values())):

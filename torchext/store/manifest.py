@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from torchext.errors import PackError
 from torchext.store import entry
 from torchext.store.provenance import Contribution, joined, thinned, unfinished
-from torchext.targets import Profile, Software, without_registers
+from torchext.targets import Profile, Software, twin_named, without_registers
 
 FORMAT = 1
 MAX_MANIFEST_BYTES = 4 << 20
@@ -42,6 +42,15 @@ class Origin:
     requests: tuple[RequestedProfile, ...] = ()
     lacking: frozenset[tuple[str, str]] = frozenset()  # (key, target) that was wanted and left out
     contributions: tuple[Contribution, ...] = ()
+
+    def names(self) -> dict[str, str]:
+        """By identity. Twins share their entries, and so are named together."""
+        return {
+            request.identity: "/".join(
+                each.name for each in self.requests if each.identity == request.identity
+            )
+            for request in self.requests
+        }
 
     def joined(self, other: Origin, ours: str, theirs: str) -> Origin:
         if differences := self.software.differences(other.software):
@@ -148,10 +157,10 @@ class Manifest:
 
 def distinct(requests: Iterable[RequestedProfile]) -> tuple[RequestedProfile, ...]:
     """One request for each profile, with the shards of all."""
-    found: dict[str, RequestedProfile] = {}
+    found: dict[tuple[str, str], RequestedProfile] = {}
     for request in sorted(requests):
-        first = found.get(request.identity, request)
-        found[request.identity] = replace(first, shards=tuple({*first.shards, *request.shards}))
+        first = found.get(which := (request.identity, twin_named(request.name)), request)
+        found[which] = replace(first, shards=tuple({*first.shards, *request.shards}))
     return tuple(replace(request, shards=unfinished(request.shards)) for request in found.values())
 
 

@@ -19,7 +19,7 @@ from torchext.store import entry, provenance
 from torchext.store.manifest import Manifest
 from torchext.store.pack import Pack
 from torchext.store.writing import bundle_of, processor
-from torchext.targets import TARGETS, Profile
+from torchext.targets import TARGETS, Profile, twin_named
 
 _NAMED = 20  # a longer list of faults tells no more
 
@@ -97,6 +97,11 @@ def _gaps_of_sources(
 ) -> Iterator[tuple[bool, str]]:
     origin = pack.manifest.origin
     is_recorded = any(each.kind == provenance.RECORDING for each in origin.contributions)
+    for profile in wanted:
+        built = [each.name for each in origin.requests if each.identity == profile.identity]
+        if built and profile.twin not in map(twin_named, built):
+            why = "a library that chooses by the GPU's name may compile there"
+            yield False, f"it was built for {built[0]}, not for its twin {profile.name}: {why}"
     for request in origin.requests:
         if not wanted or request.identity in {profile.identity for profile in wanted}:
             # Shards that the request itself lacks are named once.

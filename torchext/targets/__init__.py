@@ -9,6 +9,7 @@ from torchext.targets.profiles import (
     Profile,
     profile_of_device,
     profile_of_identity,
+    twin_named,
     without_registers,
 )
 
@@ -28,6 +29,7 @@ __all__ = [
     "read_profile",
     "target_like",
     "targets_of",
+    "twin_named",
     "without_registers",
     "write_profile",
 ]

@@ -8,22 +8,39 @@ from torchext.targets.processors import TargetId, target_like
 
 _SIMDS = 4  # in what HIP calls a compute unit
 _IDENTITY = re.compile(r"(\w+) units=(\d+) lds=(\d+) wave=(\d+) threads=(\d+)/(\d+)")
+# Each has the identity of a commoner GPU. Libraries have tuned configs for each, and choose by the name.
+_TWINS = ("mi210", "mi325x", "mi350x")
 
 
-@dataclass(frozen=True)
+def twin_named(name: str) -> str:
+    """What sets a GPU of this name apart from others of its identity. For the commonest, nothing does."""
+    return name if name in _TWINS else ""
+
+
+@dataclass(frozen=True, eq=False)
 class Profile:
-    """Two profiles are equal when Inductor writes the same code for them, whatever they are called."""
+    """Inductor writes the same code for profiles of one identity. They are equal unless one is a twin."""
 
-    name: str = field(compare=False)
+    name: str
     target: str
     compute_units: int  # as HIP reports them: one die of an MI250, and pairs of units on RDNA
     lds: int
     wave_size: int = 64
     # Older releases of ROCm report half as many for the same GPU. It changes no code, only the configs tried.
-    registers: int = field(default=65536, compare=False)
+    registers: int = 65536
     threads_per_unit: int = 2048
     threads_per_block: int = 1024
-    software: Software = field(default=Software(), compare=False)  # known only if taken from a node
+    software: Software = field(default=Software())  # known only if taken from a node
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Profile) and (self.identity, self.twin) == (other.identity, other.twin)
+
+    def __hash__(self) -> int:
+        return hash(self.identity)
+
+    @property
+    def twin(self) -> str:
+        return twin_named(self.name)
 
     @property
     def identity(self) -> str:
@@ -90,12 +107,14 @@ PROFILES = {
 }
 
 
-def profile_of_device(target_id: str, compute_units: int, **properties: int) -> Profile:
+def profile_of_device(target_id: str, compute_units: int, called: str = "", **properties: int) -> Profile:
     """The exact profile of a device, under a known GPU's name where it equals one.
 
+    `called` is the driver's name for it, which tells twins apart.
     `properties` are further fields of `Profile`; those left out are the target's usual ones.
     A processor outside TARGETS gets a profile too, so that a node with one can still be served.
     """
     target = TargetId.parse(target_id).processor
     exact = replace(_profile(f"{target}-{compute_units}cu", target, compute_units), **properties)  # type: ignore[arg-type]
-    return replace(exact, name=next((known for known in PROFILES.values() if known == exact), exact).name)
+    names = [name for name, known in PROFILES.items() if known.identity == exact.identity] or [exact.name]
+    return replace(exact, name=max(names, key=lambda name: name.removesuffix("x") in called.lower()))

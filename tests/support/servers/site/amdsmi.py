@@ -7,7 +7,7 @@ _TARGETS = [word.partition(":")[0] for word in os.environ.get("FAKE_HIP_DEVICES"
 _GPUS = {
     "gfx90a": ("0x740c", "AMD Instinct MI250X/MI250", 64),
     "gfx942": ("0x74a1", "Aqua Vanjaram", 192),
-    "gfx950": ("0x75a3", "AMD Instinct MI355X", 288),
+    "gfx950": ("0x75a3", "AMD Instinct MI355 OAM", 288),
 }
 
 AmdSmiException = RuntimeError
