@@ -3,12 +3,15 @@
 import importlib.util
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from support import tools
+from torchext.compiler.toolchain import find_toolchain
 from torchext.gpu import native
 
 INCLUDE = Path(importlib.util.find_spec("triton").origin).parent / "backends/amd/include"
@@ -36,7 +39,58 @@ extern "C" void ask() {
   SHOW(p.sharedMemPerBlock); SHOW(p.sharedMemPerMultiprocessor); SHOW(p.maxSharedMemoryPerMultiProcessor);
   SHOW(p.regsPerBlock); SHOW(p.regsPerMultiprocessor); SHOW(p.maxThreadsPerBlock); SHOW(p.maxThreadsDim[2]);
   SHOW(p.maxGridSize[0]); SHOW(p.maxThreadsPerMultiProcessor); SHOW(p.totalGlobalMem); SHOW(p.asicRevision);
+  SHOW(p.l2CacheSize); SHOW(p.clockRate); SHOW(p.memoryClockRate); SHOW(p.memoryBusWidth);
+  SHOW(p.sharedMemPerBlockOptin); SHOW(p.cooperativeLaunch);
+  int value, differing = 0;
+#define SAME(name, field) \
+  differing += hipDeviceGetAttribute(&value, hipDeviceAttribute##name, 1) || value != int(p.field);
+  SAME(ClockRate, clockRate) SAME(L2CacheSize, l2CacheSize) SAME(WarpSize, warpSize)
+  SAME(ComputeCapabilityMajor, major) SAME(ComputeCapabilityMinor, minor) SAME(Integrated, integrated)
+  SAME(MaxBlockDimZ, maxThreadsDim[2]) SAME(MaxGridDimX, maxGridSize[0]) SAME(MaxGridDimZ, maxGridSize[2])
+  SAME(MaxThreadsPerBlock, maxThreadsPerBlock) SAME(MaxThreadsPerMultiProcessor, maxThreadsPerMultiProcessor)
+  SAME(MemoryBusWidth, memoryBusWidth) SAME(MemoryClockRate, memoryClockRate) SAME(PciBusId, pciBusID)
+  SAME(MultiprocessorCount, multiProcessorCount) SAME(MaxRegistersPerBlock, regsPerBlock)
+  SAME(MaxRegistersPerMultiprocessor, regsPerMultiprocessor) SAME(MaxSharedMemoryPerBlock, sharedMemPerBlock)
+  SAME(SharedMemPerBlockOptin, sharedMemPerBlockOptin) SAME(CooperativeLaunch, cooperativeLaunch)
+  SAME(MaxSharedMemoryPerMultiprocessor, maxSharedMemoryPerMultiProcessor) SAME(AsicRevision, asicRevision)
+  const int unknown = hipDeviceGetAttribute(&value, hipDeviceAttributeMaxTexture1DWidth, 0);
+  SHOW(differing); SHOW(unknown);
   std::printf("\"name\": \"%s\", \"arch\": \"%s\"}", p.name, p.gcnArchName);
+}
+"""
+
+# With clang's own code for `<<<>>>`, and for registering what the file defines.
+LAUNCHER = r"""
+#include <hip/hip_runtime_api.h>
+#include <cstdio>
+#define SHOW(value) std::printf("\"%s\": %lld, ", #value, static_cast<long long>(value))
+__attribute__((device)) float factor;
+__attribute__((global)) void scale(float* x) { *x *= factor; }
+extern "C" void ask() {
+  float* const x = reinterpret_cast<float*>(1ULL << 60);
+  const void* const kernel = reinterpret_cast<const void*>(scale);
+  hipModule_t module = nullptr;
+  hipFunction_t named = nullptr, by_symbol = nullptr;
+  hipFuncAttributes attributes;
+  int by_threads, by_lds, grid, block, read = 7, copied = 0, five = 5;
+  scale<<<dim3(1, 2, 3), 64, 16>>>(x);
+  const int status = hipGetLastError() | hipPeekAtLastError() | hipModuleLoadData(&module, "") |
+      hipModuleGetFunction(&named, module, "scale") | hipGetFuncBySymbol(&by_symbol, kernel) |
+      hipModuleLaunchKernel(named, 1, 1, 1, 64, 1, 1, 0, nullptr, nullptr, nullptr) |
+      hipFuncSetAttribute(kernel, hipFuncAttributeMaxDynamicSharedMemorySize, 1) |
+      hipFuncGetAttributes(&attributes, kernel) | hipModuleUnload(module) |
+      hipOccupancyMaxActiveBlocksPerMultiprocessor(&by_threads, kernel, 200, 0) |
+      hipModuleOccupancyMaxActiveBlocksPerMultiprocessor(&by_lds, named, 64, 65536) |
+      hipModuleOccupancyMaxPotentialBlockSize(&grid, &block, named, 0, 512) |
+      hipMemsetAsync(x, 0, 4) | hipMemcpyAsync(x, &five, 4, hipMemcpyHostToDevice) |
+      hipMemcpyAsync(&read, x, 4, hipMemcpyDeviceToHost) | hipMemcpy(&copied, &five, 4, hipMemcpyDefault) |
+      hipStreamSynchronize(nullptr) | hipDeviceSynchronize();
+  const bool handles = module && named && by_symbol;
+  const bool refuses = hipModuleLoad(&module, "/no/such.co") == hipErrorFileNotFound;
+  std::printf("{");
+  SHOW(status); SHOW(handles); SHOW(refuses); SHOW(attributes.maxThreadsPerBlock); SHOW(by_threads);
+  SHOW(by_lds); SHOW(grid); SHOW(block); SHOW(read);
+  std::printf("\"copied\": %d}", copied);
 }
 """
 
@@ -61,26 +115,18 @@ EXPECTED = {
     "p.regsPerMultiprocessor": 131072,
     "p.maxThreadsPerBlock": 1024, "p.maxThreadsDim[2]": 1024, "p.maxGridSize[0]": 2**31 - 1,
     "p.maxThreadsPerMultiProcessor": 2048, "p.totalGlobalMem": 288 << 30, "p.asicRevision": 0,
+    "p.l2CacheSize": 4 << 20, "p.clockRate": 2_400_000, "p.memoryClockRate": 2_000_000,
+    "p.memoryBusWidth": 8192, "p.sharedMemPerBlockOptin": 163840, "p.cooperativeLaunch": 1,
+    "differing": 0, "unknown": 1,
     "name": "AMD Instinct MI355X", "arch": "gfx950:sramecc+:xnack-",
 }  # fmt: skip
 
 
-def ask(directory, *link):
+def ask(directory, *link, source=CLIENT, compiler=("c++", "-xc++")):
     client = directory / "client.so"
-    command = [
-        "c++",
-        "-std=c++17",
-        "-w",
-        "-shared",
-        "-fPIC",
-        f"-I{INCLUDE}",
-        "-xc++",
-        "-",
-        "-o",
-        client,
-        *link,
-    ]
-    subprocess.run(command, input=CLIENT, text=True, check=True)
+    flags = ["-std=c++17", "-w", "-shared", "-fPIC", f"-I{INCLUDE}"]
+    (file := directory / "client").write_text(source)
+    subprocess.run([*compiler, *flags, file, "-o", client, *link], check=True)
     return json.loads(
         subprocess.run([sys.executable, "-c", WORKER, client], stdout=subprocess.PIPE, check=True).stdout
     )
@@ -94,6 +140,28 @@ def test_answers_have_the_layout_and_the_codes_of_hips_headers(tmp_path):
 def test_answers_win_over_the_real_runtimes_versioned_symbols(tmp_path):
     libraries = Path(os.environ["TORCHEXT_TEST_ROCM"], "lib")
     assert ask(tmp_path, f"-L{libraries}", "-lamdhip64", f"-Wl,-rpath,{libraries}") == EXPECTED
+
+
+@pytest.mark.clang
+def test_a_library_of_hip_kernels_loads_and_launches_with_no_runtime(tmp_path):
+    hip = ["-xhip", "--offload-arch=gfx950", "-nogpulib", "-nogpuinc", "-no-hip-rt", "-D__HIP_PLATFORM_AMD__"]
+    assert ask(tmp_path, source=LAUNCHER, compiler=[find_toolchain().clang, *hip]) == {
+        "status": 0, "handles": 1, "refuses": 1, "attributes.maxThreadsPerBlock": 1024, "by_threads": 8,
+        "by_lds": 2, "grid": 4 * 256, "block": 512, "read": 0, "copied": 5,
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "bundled", ["torch/lib/libnuma.so.1", "_rocm_sdk_core/lib/rocm_sysdeps/lib/librocm_sysdeps_numa.so.1"]
+)
+def test_rocshmem_finds_libnuma_under_its_bare_name(tmp_path, monkeypatch, bundled):
+    monkeypatch.setattr(native, "torch_directory", lambda: tmp_path / "torch")
+    for name in (bundled, "torch/lib/libtorch_rocshmem.so"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(native.LIBRARY, tmp_path / name)  # any library serves
+    variables = native.loader_variables(tmp_path, {})
+    opening = "import ctypes; ctypes.CDLL('libnuma.so'); print(open('/proc/self/maps').read())"
+    assert bundled in tools.python("-c", opening, env=variables).stdout
 
 
 def test_the_library_needs_no_library_that_torch_would_load():

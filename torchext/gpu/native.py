@@ -2,10 +2,12 @@
 
 import ctypes
 import functools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torchext.errors import UnsupportedError
+from torchext.gpu.amdsmi import _DEVICE_IDS
 from torchext.gpu.properties import DEVICE_COUNT, DeviceProperties
 from torchext.patching import SUPPORTED, MissingHookPoint, Patches
 from torchext.targets.installed import is_rocm_torch, package_root
@@ -22,6 +24,10 @@ _NUMBERS = (
     "regs_per_multiprocessor",
     "max_threads_per_multi_processor",
     "max_threads_per_block",
+    "L2_cache_size",
+    "clock_rate",
+    "memory_clock_rate",
+    "memory_bus_width",
 )
 
 
@@ -30,7 +36,7 @@ class _Device(ctypes.Structure):
         ("name", ctypes.c_char_p),
         ("arch", ctypes.c_char_p),
         ("memory", ctypes.c_int64),
-        *((name, ctypes.c_int) for name in ("count", *_NUMBERS)),
+        *((name, ctypes.c_int) for name in ("count", *_NUMBERS, "chip_id")),
     )
 
 
@@ -54,11 +60,37 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
+def loader_variables(directory: Path, environ: Mapping[str, str]) -> dict[str, str]:
+    """For a process with a ROCm build of torch. Links go in `directory`."""
+    # For a script that sets PYTHONPATH: HIP's callers bind when they are loaded.
+    variables = {"LD_PRELOAD": f"{environ.get('LD_PRELOAD', '')} {LIBRARY}"}
+    if numa := _hidden_libnuma():
+        (directory / "libnuma.so").symlink_to(numa)
+        variables["LD_LIBRARY_PATH"] = ":".join(
+            filter(None, [environ.get("LD_LIBRARY_PATH"), str(directory)])
+        )
+    return variables
+
+
+def _hidden_libnuma() -> Path | None:
+    """rocSHMEM opens it as `libnuma.so`, a name that only a development package gives it.
+
+    In torch 2.13 it exits if that fails, and on a machine with no GPU that exit may hang `import torch`.
+    """
+    own = torch_directory() / "lib"
+    if not (own / "libtorch_rocshmem.so").exists() or (own / "libnuma.so").exists():
+        return None
+    sdk = own.parents[1] / "_rocm_sdk_core/lib/rocm_sysdeps/lib"
+    places = [own, sdk, *Path("/usr/lib").glob("*-linux-gnu"), Path("/usr/lib64")]
+    return next((path for place in places for path in place.glob("lib*numa.so.1")), None)
+
+
 def set_device(properties: DeviceProperties) -> None:
     numbers = (getattr(properties, name) for name in _NUMBERS)
     name, arch = properties.name.encode(), properties.gcnArchName.encode()
+    chip = _DEVICE_IDS.get(properties.name.split()[-1].partition("-")[0].lower(), "0")
     library().torchext_set_device(
-        ctypes.byref(_Device(name, arch, properties.total_memory, DEVICE_COUNT, *numbers))
+        ctypes.byref(_Device(name, arch, properties.total_memory, DEVICE_COUNT, *numbers, int(chip, 16)))
     )
 
 

@@ -141,8 +141,8 @@ class Run:
             name: os.pathsep.join(filter(None, [str(first), environ.get(name)]))
             for name, first in firsts.items()
         }
-        if is_rocm_torch():  # for a script that sets PYTHONPATH: HIP's callers bind when they are loaded
-            environ["LD_PRELOAD"] = f"{environ.get('LD_PRELOAD', '')} {native.LIBRARY}"
+        if is_rocm_torch():
+            environ |= native.loader_variables(directory / "bin", environ)
         if command.world:
             environ |= _launchers_variables(command.world, self.rank)
         return environ
