@@ -121,6 +121,7 @@ WINNERS = Feature(
     torch._inductor.runtime.triton_heuristics: CachingAutotuner(autotune_cache_info)
     torch._inductor.runtime.triton_heuristics: CachingAutotuner._dynamic_scale_rblock
     torch._inductor.runtime.triton_heuristics: CachingAutotuner.coordinate_descent_tuning
+    torch._inductor.runtime.coordinate_descent_tuner: CoordescTuner.autotune(func, baseline_config)
     torch.compiler.config: cache_key_tag
     """,
 )
@@ -314,6 +315,7 @@ FORECASTS = Feature(
     torch: fx.graph_module._get_attr _ops.OpOverloadPacket
     """,
 )
+# Patched only where a release has them: _combo_sequential_autotune.
 FEATURES = {name.lower(): value for name, value in list(globals().items()) if isinstance(value, Feature)}
 
 

@@ -63,6 +63,12 @@ def test_a_graph_that_the_build_could_not_store_fails_until_a_node_has_recorded_
     assert verdict(model(MI250, unstored=1), recording(MI250, "3d"))[0] == ""
 
 
+def test_a_graph_that_must_be_timed_names_its_cure_and_is_forgotten_once_that_has_run(verdict):
+    timed = model(MI250, unstored=1, untuned=1)
+    assert "`torchext run --tune --pack" in verdict(timed)[0]
+    assert "graph(s)" not in "".join(verdict(timed, recording(MI250, "3d")))
+
+
 @pytest.mark.parametrize("other", [{}, {"source": "b.py:make"}, {"flags": ("--train",)}, {"kernels": "4c"}])
 def test_only_the_shards_of_one_build_make_it_whole(verdict, other):
     problems, _ = verdict(model(MI250, shards=((0, 2),)), replace(model(MI250, shards=((1, 2),)), **other))

@@ -14,9 +14,8 @@ from torchext.gpu import memory
 from torchext.gpu.properties import current_properties
 from torchext.gpu.stand_ins import GUESSED_TIME
 from torchext.gpu.state import Timed, VirtualGpu
-from torchext.hooks import triton_hook
-from torchext.hooks.tuning import DESCENT, has_winner
-from torchext.job.misses import Miss, Reason
+from torchext.hooks import searches, triton_hook
+from torchext.hooks.tuning import has_winner
 from torchext.patching import Patches, expect
 from torchext.targets import Profile
 
@@ -29,30 +28,26 @@ def _run(kernel: Any, *args: Any, **kwargs: Any) -> None:
     """A launch compiles every candidate, if that is not done yet, and then only picks among them."""
     if not kernel.launchers:
         kernel.precompile()
-    if not hasattr(kernel, "has_run") and _would_descend(kernel) and (server := triton_hook.active()):
-        server.timings.leave_open(f"coordinate descent for {kernel.fn.__name__}")
-        Miss("kernel", kernel.fn.__name__, Reason.FOUND_BY_TIMING, DESCENT).count()
+    if not hasattr(kernel, "has_run") and not has_winner(kernel):
+        _tell_of_search(kernel)
     if not hasattr(kernel, "has_run") and max(len(kernel.launchers), len(kernel.configs or ())) > 1:
         memory.allocate_storage(current_properties().L2_cache_size)  # as timing does, to flush that cache
     kernel.has_run = True
     del kernel.launchers[1:]
-    if kernel.inductor_meta.get("combo_tuning_groups"):
-        VirtualGpu.current.note(
-            "a combo kernel's blocks follow timings; only its starting configs are prebuilt"
-        )
     for name, argument in zip(kernel.fn.arg_names, args, strict=False):
         if kernel.custom_kernel or not name.startswith("in_ptr"):
             memory.forget(argument)
 
 
-def _would_descend(kernel: Any) -> bool:
-    """Whether a node would go on to configs that no build can know, for want of a stored winner."""
-    is_free = kernel.heuristic_type.name not in ("TEMPLATE", "USER_AUTOTUNE", "FIXED")
-    return bool(
-        kernel.inductor_meta.get("coordinate_descent_tuning")
-        and getattr(kernel, "_should_coordesc_tune", is_free)
-        and not has_winner(kernel)
-    )
+def _tell_of_search(kernel: Any) -> None:
+    searches_on = searches.would_descend(kernel) or kernel.inductor_meta.get("combo_tuning_groups")
+    if searches_on and (server := triton_hook.active()):
+        server.timings.leave_open(f"the search for the fastest config of {kernel.fn.__name__}")
+        if not server.is_recorder:
+            VirtualGpu.current.note(
+                "what a node without --strict compiles as it searches for faster configs; "
+                "`torchext run --tune` stores the fastest"
+            )
 
 
 def _benchmark(benchmarker: Any, _callable: Callable[[], Any], *args: Any, **kwargs: Any) -> float:

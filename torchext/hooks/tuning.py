@@ -8,13 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torchext.hooks import triton_hook
-from torchext.job.misses import Reason
+from torchext.hooks import searches, triton_hook
 from torchext.lookup.timings import Question
 from torchext.needs import private
 from torchext.patching import Patches
-
-DESCENT = "coordinate descent compiles the configs that its timings lead to"
 
 
 @dataclass(frozen=True)
@@ -25,6 +22,7 @@ class Winner:
     """
 
     questions: list[Question]
+    is_searched_for: bool
 
     def get(self, _file: str) -> dict[str, Any] | None:
         server = triton_hook.active()
@@ -32,7 +30,8 @@ class Winner:
         return next((config for config in stored if isinstance(config, dict)), None)
 
     def put(self, _file: str, config: dict[str, Any]) -> None:
-        if server := triton_hook.active():
+        """A strict node's search is cut short, so its winner must not end those of later runs."""
+        if (server := triton_hook.active()) and not (server.strict and self.is_searched_for):
             server.timings.put(self.questions[0], config)
 
 
@@ -49,7 +48,10 @@ def patch(patches: Patches) -> None:
             if cache is not None and cache.local_cache and Path(filename).is_file():
                 source = Path(filename).read_text("utf-8")
                 if questions := Question.of_kernel(source, configs_hash, compiler_config.cache_key_tag):
-                    cache.local_cache = (Winner(questions), cache.local_cache[1])
+                    cache.local_cache = (
+                        Winner(questions, searches.is_on(inductor_meta)),
+                        cache.local_cache[1],
+                    )
             return cache
 
         return staticmethod(create)
@@ -63,18 +65,7 @@ def patch(patches: Patches) -> None:
 
         return scale
 
-    def with_its_own_reason(original: Any) -> Any:
-        """No build would add the config that it misses."""
-
-        def descend(*args: Any, **kwargs: Any) -> Any:
-            if (server := triton_hook.active()) is None:
-                return original(*args, **kwargs)
-            with server.missing_as(Reason.UNTUNED if server.tunes else Reason.FOUND_BY_TIMING, DESCENT):
-                return original(*args, **kwargs)
-
-        return descend
-
     autotuner = private("_inductor.runtime.triton_heuristics").CachingAutotuner
     patches.wrap(private("_inductor.runtime.autotune_cache").AutotuneCache, "create", through_the_store)
     patches.wrap(autotuner, "_dynamic_scale_rblock", unless_tuned)
-    patches.wrap(autotuner, "coordinate_descent_tuning", with_its_own_reason)
+    searches.patch(patches, autotuner)

@@ -16,7 +16,7 @@ from torchext.keys.key import FRAME, GRAPH, Key
 from torchext.keys.values import hash_of
 from torchext.keys.withholding import TORCHS, Words
 from torchext.lookup import earlier
-from torchext.lookup.role import GraphLog, Role
+from torchext.lookup.role import GraphLog, Role, UntilTuned
 from torchext.store import Store
 from torchext.store.entry import form_of
 
@@ -160,7 +160,8 @@ class Entries:
 
     def refuse(self, why: str, reason: Reason = Reason.UNSTORABLE) -> None:
         why = self.words.shown(why)
-        self._log.refusals.append(f"the graph of {self.name} {Reason.UNSTORABLE}: {why}")
+        refusal = UntilTuned if reason is Reason.FOUND_BY_TIMING else str
+        self._log.refusals.append(refusal(f"the graph of {self.name} {Reason.UNSTORABLE}: {why}"))
         if self.key and self._role is Role.BUILD:
             self.leave_reason(self.key, why, reason)
 

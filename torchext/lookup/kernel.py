@@ -53,8 +53,8 @@ class KernelServer:
         self.tunes = not self.is_recorder and settings.flag(settings.TUNE)  # it takes no untimed graph
 
     @contextmanager
-    def missing_as(self, reason: Reason, detail: str) -> Iterator[None]:
-        """For a caller that knows why this thread's kernels may be absent."""
+    def searching(self, reason: Reason, detail: str) -> Iterator[None]:
+        """For a caller that can do without the kernels it asks for. A strict node counts no miss of those."""
         self._thread.why = Difference(reason, detail)
         try:
             yield
@@ -131,7 +131,9 @@ class KernelServer:
         return None
 
     def _miss(self, name: str, target: str, reason: Reason, detail: str) -> None:
-        (miss := Miss("kernel", name, reason, detail)).count()
+        miss = Miss("kernel", name, reason, detail)
+        if not (self.strict and getattr(self._thread, "why", None)):
+            miss.count()
         if self.strict:
             raise StrictMiss(
                 f"{name} is not prebuilt for this GPU ({target}): {reason}",

@@ -23,6 +23,10 @@ class Role(Enum):
         return self in (Role.BUILD, Role.FORECAST)
 
 
+class UntilTuned(str):
+    """The refusal of a graph that `run --tune` will store."""
+
+
 @dataclass
 class GraphLog:
     """What a build hears of its graphs."""

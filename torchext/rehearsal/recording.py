@@ -19,7 +19,7 @@ from torchext.compiler.codegen import Codegen
 from torchext.compiler.frontend import recipe_of
 from torchext.compiler.recipe import KernelConfigs, Recipe
 from torchext.compiler.request import KernelRequest
-from torchext.hooks import triton_hook, tuning
+from torchext.hooks import searches, triton_hook, tuning
 from torchext.job.stats import stats
 from torchext.lookup.kernel import KernelServer
 from torchext.lookup.timings import Question, Timings
@@ -102,6 +102,10 @@ class _Recorder(KernelServer):
             send(KernelConfigs(recipes, fallback, required))
             if halved := self._recipes(kernel, _with_halved_blocks(kernel)):
                 send(KernelConfigs(halved, required=False))
+            if searches.would_descend(kernel) and not tuning.has_winner(kernel):
+                for config in searches.nearby_configs(kernel):
+                    with self.recording_only():
+                        kernel._precompile_config(config)
             if required and len(recipes) + len(halved) > 1:
                 self.timings.leave_open(f"the configs of {recipes[0].name}")
             kernel.launchers = [SimpleNamespace(n_regs=0, n_spills=0)]

@@ -29,6 +29,7 @@ class Contribution:
     graphs: str = ""  # see `listing`
     kernels: str = ""
     unstored: int = 0  # graphs that the source has and the pack has not
+    untuned: int = field(default=0, kw_only=True)  # those of them that `run --tune` stores
     shards: Shards = ()  # those that are here, of a build that is not whole yet
     peak_memory: int = field(default=0, compare=False)  # the forecast in bytes, or 0 for none
     typed: tuple[str, ...] = field(default=(), repr=False)  # the source and flags whole, where those are not
@@ -77,6 +78,7 @@ class Contribution:
             **texts,
             flags=tuple(map(str, document["flags"])),
             unstored=int(document["unstored"]),
+            untuned=int(document.get("untuned", 0)),
             shards=shards,
             peak_memory=int(document.get("peak_memory", 0)),
             typed=tuple(map(str, document.get("typed", ()))),
@@ -137,7 +139,11 @@ def gaps(made: Sequence[Contribution], profile: str, name: str, pack: str) -> It
             shards = ", ".join(f"{index}/{total}" for index, total in each.shards)
             yield True, f"for {name} it has only shard {shards} of {each.label}; merge that build's others"
     for label in sorted({each.label for each in own}):
-        if unstored := min(each.unstored for each in own if each.label == label):
+        best = min((each for each in own if each.label == label), key=lambda each: each.unstored)
+        if best.untuned and not _was_run(own):
+            cure = f"`torchext run --tune --pack {shlex.quote(pack)}` on one such node adds them"
+            yield True, f"{label} has {best.untuned} graph(s) whose kernels {name} must time; {cure}"
+        if unstored := best.unstored - best.untuned:
             yield not _was_run(own), f"{label} has {unstored} graph(s) that could not be stored for {name}"
     for label, model in {each.label: each for each in made if _is_lacking(made, each, profile)}.items():
         words = [label, f"--arch {name} -o {shlex.quote(pack)}"]

@@ -9,8 +9,22 @@ import torch
 
 
 def descent():
+    """Here each step to smaller blocks is faster."""
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    CachingAutotuner.bench = lambda _, launcher, *args, **kwargs: launcher.config.kwargs.get("XBLOCK", 1)
     halve = torch.compile(lambda x: x / 2, options={"coordinate_descent_tuning": True})
-    halve(torch.empty(4, device="cuda"))
+    halve(torch.empty(1 << 14, device="cuda"))
+
+
+def halved():
+    torch.compile(lambda x: x / 2)(torch.empty(4, device="cuda"))
+
+
+def combined():
+    options = {"combo_kernels": True, "combo_kernel_per_subkernel_blocks": True}
+    both = torch.compile(lambda x, y: (x.sin(), y.cos()), options=options)
+    both(torch.empty(1 << 14, device="cuda"), torch.empty(1 << 10, device="cuda"))
 
 
 def outer_product():
