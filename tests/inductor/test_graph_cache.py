@@ -104,6 +104,18 @@ def test_shape_outside_the_guards_misses_and_gets_an_entry_of_its_own(graphs):
         assert serve(graphs, model, dynamic_batch(size), options=options)[1] == {}
 
 
+def test_a_guard_over_a_size_that_dynamo_found_equal_to_another_is_kept(graphs):
+    def scale(logits, s):
+        logits[:] = torch.where(logits < 0, logits * s, logits / s)
+
+    options = {"post_grad_custom_post_pass": GuardOnSize()}
+    misses = [
+        list(serve(graphs, scale, dynamic_batch(size), dynamic_batch(size), options=options)[1])
+        for size in (4, 99, 100)
+    ]
+    assert misses == [["never seen"], [], ["outside its guards"]]
+
+
 @torch.no_grad()
 def test_served_guards_make_dynamo_compile_again_past_them(graphs):
     options = {"post_grad_custom_post_pass": GuardOnSize()}

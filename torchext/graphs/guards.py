@@ -20,6 +20,8 @@ class Guards:
         self._sizes = private("_inductor.codecache").FxGraphCache._filter_backed_symints(inputs)
         self.hints = [int(size.node.hint) for size in self._sizes]
         self._own = {symbol for size in self._sizes for symbol in size.node._expr.free_symbols}
+        # Of two sizes that Dynamo has found equal it passes one, and guards may name the other.
+        self._own |= {size.node.expr for size in self._sizes if size.node.expr.is_Symbol}
         values = (node.meta.get("example_value") for node in inspection.all_nodes(gm) if node.users)
         floats = (each.node._expr for each in values if isinstance(each, torch.SymFloat))
         symbols = {symbol for each in floats for symbol in each.free_symbols if not symbol.is_integer}
