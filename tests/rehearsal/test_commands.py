@@ -13,6 +13,7 @@ from support.node import RocmNode
 from torchext import prebuild
 from torchext.cli.main import main
 from torchext.errors import BuildError, UnsupportedError, UsageError
+from torchext.rehearsal.output import Output
 from torchext.store import open_pack
 
 TRAINING = [sys.executable, str(tools.TESTS / "support/commands/training.py")]
@@ -73,6 +74,27 @@ def test_a_failure_shows_the_end_of_the_output_and_words_pass_through_no_shell(a
     said = attempt("sh", "-c", 'seq 100; echo "$0"; exit 3', "$(touch x) *", "--token", "hunter2")
     assert "--token '***' exited with status 3 on the virtual mi300x" in said
     assert ("\n  100\n  $(touch x) *\n" in said, "\n  50\n" in said) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("prefix", "exception"),
+    [
+        ("", "AssertionError"),
+        ("[rank0]: ", "AttributeError: 'bool' object has no attribute 'strs_map'"),
+        ("[default3]:", "torch._dynamo.exc.Unsupported: a graph break"),
+        ("(Worker pid=7) ERROR 12:00:0{} [core.py:9] ", "StopIteration"),
+    ],
+)
+def test_a_failure_shows_its_exception_however_much_is_printed_around_it(prefix, exception):
+    def traceback(last):
+        lines = ["Traceback (most recent call last):", '  File "a.py", line 1, in <module>', "    Net", last]
+        return [prefix.format(second) + line for second, line in enumerate(lines)]
+
+    output, harmless = Output("mi300x", None, []), [f"KeyError: {number}" for number in range(9)]
+    lines = [*(line for each in harmless for line in traceback(each)), *traceback(exception)]
+    output.add("\n".join([*lines, *["Stopping: worker"] * 30, ""]).encode())
+    shown = [line.removeprefix(prefix.format(3)) for line in output.last_lines()[:-20]]
+    assert shown == [f"{each} [...]" for each in (harmless[0], *harmless[-2:], exception)]
 
 
 def test_a_command_that_compiles_nothing_is_an_error(attempt):
