@@ -101,6 +101,13 @@ def test_a_command_that_compiles_nothing_is_an_error(attempt):
     assert "compiled nothing on the virtual mi300x: the command ended" in attempt("touch", "made")
 
 
+@pytest.mark.slow
+def test_a_job_that_lacks_gpus_is_told_of_the_flag(attempt):
+    code = "import amdsmi, torch; assert amdsmi.amdsmi_get_processor_handles()[1:], 'it needs 2 GPUs'"
+    assert "hint: outside a launcher it sees one GPU; --gpus N" in attempt(sys.executable, "-c", code)
+    assert "compiled nothing" in attempt(sys.executable, "-c", code, gpus=2)
+
+
 def test_a_command_that_waits_for_ever_is_ended_with_its_daemons(attempt):
     said = attempt("sh", "-c", "setsid sleep 999 & echo $!; wait", idle=0.05)
     assert "nothing new was compiled for 0.75 s" in said

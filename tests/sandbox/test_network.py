@@ -101,6 +101,20 @@ def test_a_refusal_names_the_host_that_the_program_named(others):
     assert confined(static("reach"), "tcp", port, allow=f"localhost:{port}").output == "done\n"
 
 
+def test_a_port_where_nothing_listens_is_told_from_one_that_allow_host_would_open(others):
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        ports = others[0][1], held.getsockname()[1]
+        done = python(f"import socket; [socket.socket().connect_ex(('127.0.0.1', p)) for p in {ports}]")
+    cures = [each.cure for each in done.messages if isinstance(each, Refusal)]
+    assert [cure.split()[0] for cure in cures] == ["--allow-host", "nothing"]
+
+
+def test_a_look_up_of_localhost_that_fails_anyway_is_no_refusal():
+    done = confined(sys.executable, "-c", "import socket; socket.getaddrinfo('localhost', 'no-such-service')")
+    assert ("gaierror" in done.output, done.refused) == (True, set())
+
+
 def test_a_name_is_looked_up_only_if_it_is_allowed_and_then_leads_to_its_server(tmp_path):
     """In a network and with a name server of the test's own."""
     (tmp_path / "resolv.conf").write_text("nameserver 127.0.0.53")

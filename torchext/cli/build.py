@@ -27,6 +27,7 @@ from torchext.cli.source_options import (
 )
 from torchext.compiler.foreign_ir import ForeignIr
 from torchext.errors import UsageError
+from torchext.gpu.reads import folded
 from torchext.inductor.fleet import fleet
 from torchext.store import open_tier
 from torchext.store.writing import output_path
@@ -34,6 +35,7 @@ from torchext.targets import Profile
 from torchext.workloads import SourceOptions, parse_source
 
 _NOTES_SHOWN = 20
+_KERNELS_SHOWN = 10
 _LISTED = 3
 _LONGEST_NAME = 60
 
@@ -143,8 +145,10 @@ def describe_refusals(runs: Sequence[RunReport]) -> list[str]:
     refused = {each.what: each for run in runs for each in run.refused}
     skipped = [*dict.fromkeys(each for run in runs for each in run.skipped)]
     more = f", and {len(skipped) - 1} more" if skipped[1:] else ""
+    vacant = ", ".join(each.what for each in refused.values() if each.is_vacant)
     return [
-        *(f"refused:         {each}" for each in refused.values()),
+        *(f"refused:         {each}" for each in refused.values() if not each.is_vacant),
+        *([f"no server at:    {vacant}"] if vacant else []),
         *(f"Hub unchanged:   skipped {first}{more}" for first in skipped[:1]),
     ]
 
@@ -156,9 +160,13 @@ def _listed(title: str, items: Sequence[str], *after: str) -> list[str]:
 
 
 def lines(report: BuildReport) -> list[str]:
-    rows = []
-    for name, group in groupby(report.kernels, key=lambda kernel: kernel.name):
-        configs = list(group)
+    rows, notes = [], folded(report.notes)
+    kernels = [(name, [*group]) for name, group in groupby(report.kernels, key=lambda kernel: kernel.name)]
+    if rest := kernels[_KERNELS_SHOWN - 1 :] if kernels[_KERNELS_SHOWN:] else []:
+        kernels[-len(rest) :] = [
+            (f"{len(rest)} more, which --json lists", [k for _, each in rest for k in each])
+        ]
+    for name, configs in kernels:
         totals = [
             sum(k.slices[target].size for k in configs if target in k.slices) for target in report.targets
         ]
@@ -169,7 +177,7 @@ def lines(report: BuildReport) -> list[str]:
     written = (
         report.output and f"{report.output} ({size(os.path.getsize(os.path.expanduser(report.output)))})"
     )
-    more = len(report.notes) - _NOTES_SHOWN
+    more = len(notes) - _NOTES_SHOWN
     return [
         *([*table(["kernel", "configs", *report.targets], rows), ""] if rows else []),
         f"profiles:        {', '.join(report.profiles)}",
@@ -184,6 +192,6 @@ def lines(report: BuildReport) -> list[str]:
         *([f"log:             {report.log}"] if report.log else []),
         f"cache:           {report.cache}",
         f"output:          {written or 'none; -o FILE writes a pack'}",
-        *(f"note: {note}" for note in report.notes[:_NOTES_SHOWN]),
+        *(f"note: {note}" for note in notes[:_NOTES_SHOWN]),
         *([f"note: --json lists {more} more"] if more > 0 else []),
     ]

@@ -16,6 +16,7 @@ from torchext.cli.source_options import (
     source_options,
 )
 from torchext.errors import UsageError
+from torchext.gpu.reads import folded
 from torchext.job.misses import advice
 from torchext.rehearsal.command import Command
 from torchext.targets import Profile, Software, parse_archs
@@ -132,7 +133,7 @@ def _remarks(start: "Start") -> Iterator[str]:
     if frames := start.stats.frame_hits + sum(start.stats.frame_misses.values()):
         yield f"{name}: with --skip-tracing, {start.stats.frame_hits} of {frames} frames need no trace"
     yield from (f"{name}: {line}" for line in advice(start.stats.details, start.stats.frame_details, name))
-    yield from (f"{start.profile.name}: not checked: {note}" for note in start.notes)
+    yield from (f"{start.profile.name}: not checked: {note}" for note in folded(start.notes))
 
 
 def _outcome(starts: list["Start"]) -> str:

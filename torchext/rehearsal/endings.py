@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from torchext.errors import BuildError, Explained
+from torchext.gpu.reads import is_read
 from torchext.processes.supervision import describe_exit, failure
 from torchext.rehearsal.command import Call
 from torchext.rehearsal.run import Run
@@ -16,6 +17,7 @@ _UNREACHED = re.compile(
     r"(?i)Connect(ion)?(Refused)?Error|connection refused|(not|to|'t) connect\b|connecting to"
     r"|ProxyError|URLError|gaierror|name resolution|service not known|Operation not permitted"
 )
+_TOO_FEW_GPUS = re.compile(r"(?i)invalid device (id|ordinal)|\b(gpus?|devices)\b")
 
 
 def fatal_refusal(run: Run) -> Refusal | None:
@@ -62,8 +64,8 @@ def fault_of(run: Run, notes: Iterable[str], log: Path | None) -> Explained | No
 
 
 def compiled_nothing(run: Run, notes: Iterable[str], log: Path | None) -> BuildError:
-    if run.refused:
-        return _refused(run, [*run.refused][-1], f"compiled nothing ({run.ending or ENDED})", log)
+    if causes := [each for each in run.refused if run.ending or not each.is_vacant]:
+        return _refused(run, causes[-1], f"compiled nothing ({run.ending or ENDED})", log)
     return BuildError(
         f"{run.command.label} compiled nothing on the virtual {run.name}: {run.ending or ENDED}",
         evidence=_evidence(run, log, notes),
@@ -91,6 +93,9 @@ def _evidence(run: Run, log: Path | None, notes: Iterable[str] = (), but: Refusa
 def _advice(run: Run, notes: Iterable[str]) -> str | None:
     if any(map(run.output.mentions, ("Permission denied", "Read-only file system"))):
         return "a program that passes by libc, as static ones do, can write only under $TMPDIR here"
-    if run.compiled and any(notes):
-        return f"values are guessed there; if that is the cause, --steps {run.steps or 'N'} stops before it"
+    if not (run.command.gpus or run.command.world) and _TOO_FEW_GPUS.search("\n".join(run.output.errors)):
+        return "outside a launcher it sees one GPU; --gpus N shows it N"
+    if run.compiled and any(map(is_read, notes)):
+        cure = f"--steps {run.steps} stops before it" if run.steps else "record a real run on one node"
+        return f"values are guessed there; if that is the cause, {cure}"
     return None

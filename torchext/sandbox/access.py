@@ -31,12 +31,14 @@ class Refusal:
     what: str
     allow: str | None  # the value of --allow-host that would open it
     program: str = ""  # that tried
+    is_vacant: bool = False  # nothing listened there, so the connection would have failed anyway
 
     @property
     def cure(self) -> str | None:
         if self.program in LAUNCHERS:
             return f"{self.program} would leave this machine's virtual GPU; {ADVICE}"
-        return self.allow and f"--allow-host {shlex.quote(self.allow)} lets it read and write there"
+        first = "nothing listens there; once something does, " if self.is_vacant else ""
+        return self.allow and f"{first}--allow-host {shlex.quote(self.allow)} lets it read and write there"
 
     def __str__(self) -> str:
         return "; ".join(filter(None, [self.what, self.cure]))

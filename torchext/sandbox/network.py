@@ -42,7 +42,8 @@ class Network:
             return
         self._looking.pop(thread, None)
         self._learn(name, found)
-        if name and not (found or self.access.allows(name) or ip_of(name)):
+        # A machine may have no IPv6 address for localhost, and that is none of our doing.
+        if name not in ("", "localhost") and not (found or self.access.allows(name) or ip_of(name)):
             port = int(service) if service.isdecimal() else None
             self.settle(False, endpoint(name, port), program)
 
@@ -68,12 +69,15 @@ class Network:
             self.tell(Refusal("the look-up of a host's name", "HOST", program))
             return False
         label, plain = self._label(ip, port), endpoint(str(ip), port)
-        return self.settle(False, label, program, "" if label == plain else f" ({plain})")
+        is_vacant = ip.is_loopback and not any(_bound(protocol, port))
+        return self.settle(False, label, program, "" if label == plain else f" ({plain})", is_vacant)
 
-    def settle(self, is_admitted: bool, address: str, program: str, remark: str = "") -> bool:
+    def settle(
+        self, is_admitted: bool, address: str, program: str, remark: str = "", is_vacant: bool = False
+    ) -> bool:
         if not is_admitted:
             self._refused.add(address)
-            self.tell(Refusal(address + remark, address, program))
+            self.tell(Refusal(address + remark, address, program, is_vacant))
         elif address in self._refused:
             self._refused.discard(address)
             self.tell(Reached(address))
