@@ -10,15 +10,16 @@ from types import ModuleType
 from typing import Any
 
 
-def when_imported(name: str, callback: Callable[[], object]) -> Callable[[], None]:
+def when_imported(name: str, callback: Callable[[], object], *, at_once: bool = False) -> Callable[[], None]:
     """Returns a function that cancels the wait.
 
     The callback runs when the outermost import within the module's package has finished, so it may import
-    anything there. If that is so already, it runs now.
+    anything there. If that is so already, it runs now. `at_once` does not wait for the package.
     """
-    watcher = _Watcher(name, callback)
+    package = name if at_once else name.partition(".")[0]
+    watcher = _Watcher(name, package, callback)
     sys.meta_path.insert(0, watcher)
-    if outer := _import_under_way(name.partition(".")[0]):
+    if outer := _import_under_way(package):
         watcher.wait_for(outer)
     else:
         watcher.fire_if_ready()
@@ -33,13 +34,16 @@ def _import_under_way(package: str) -> ModuleSpec | None:
         if frame.f_code.co_name == "<module>"
     ]
     running = (spec for spec in reversed(specs) if spec and getattr(spec, "_initializing", False))
-    return next((spec for spec in running if spec.name.partition(".")[0] == package), None)
+    return next((spec for spec in running if _is_within(spec.name, package)), None)
+
+
+def _is_within(name: str, package: str) -> bool:
+    return f"{name}.".startswith(f"{package}.")
 
 
 class _Watcher:
-    def __init__(self, name: str, callback: Callable[[], object]) -> None:
-        self._name = name
-        self._package = name.partition(".")[0]
+    def __init__(self, name: str, package: str, callback: Callable[[], object]) -> None:
+        self._name, self._package = name, package
         self._callbacks = [callback]
         self._thread = threading.local()
 
@@ -57,7 +61,7 @@ class _Watcher:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name.partition(".")[0] != self._package or self not in sys.meta_path:
+        if not _is_within(name, self._package) or self not in sys.meta_path:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if spec := finder.find_spec(name, path, target):

@@ -10,6 +10,7 @@ import pytest
 
 from support import kernels
 from support.kernels import record
+from support.offline import offline
 from torchext.building.session import BuildSession
 from torchext.compiler.codegen import choose_codegen
 from torchext.compiler.ensuring import ensure
@@ -21,12 +22,9 @@ ray = pytest.importorskip("ray")
 
 @pytest.fixture(scope="module")
 def address(tmp_path_factory):
-    # Without this file, Ray asks cloud metadata servers where it runs, even with its statistics off.
-    home = tmp_path_factory.mktemp("home")
-    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as short_path:
-        patch.setenv("HOME", str(home))
-        patch.setenv("RAY_USAGE_STATS_REPORT_URL", "http://127.0.0.1:1/")
+        for name, value in offline(tmp_path_factory.mktemp("home")).items():
+            patch.setenv(name, value)
         assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER, "it would listen beyond loopback"
         cluster = ray.init(
             address="local",

@@ -20,11 +20,12 @@ from torchext.job.compilers import count_compilers
 from torchext.needs import private
 from torchext.patching import Patches
 from torchext.processes import ask, report_to, send
-from torchext.rehearsal import messages
+from torchext.rehearsal import messages, ray
 from torchext.sandbox import layers, trackers
 from torchext.targets.installed import local_software
 
 _VISIBLE = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+_RAYS_WORKER = "RAY_RAYLET_PID"
 _patches = Patches()
 
 
@@ -80,6 +81,7 @@ def start(is_torch_imported: bool = False) -> None:
     native.set_device(DeviceProperties.of(gpu.profile))
     sys.modules["amdsmi"] = amdsmi
     trackers.turn_off(_patches)
+    ray.install(_patches, lambda: _count_gpus(is_launcher=True), _fail)
     layers.patch_safetensors(_patches)
     if given.counts_compilers:  # also those that this machine lacks, or that its keeper cannot see
         count_compilers(_patches, strict=False)
@@ -125,12 +127,15 @@ def _install(names: Sequence[str]) -> None:
         group.install(_patches)
 
 
-def _count_gpus() -> int:
+def _count_gpus(is_launcher: bool = False) -> int:
     """With several, a plain script may wrap its model in DataParallel. So it gets one, unless it is told."""
-    if visible := next(filter(None, map(os.environ.get, _VISIBLE)), None):
+    visible = next(filter(None, map(os.environ.get, _VISIBLE)), None)
+    # Ray Train shows each worker the others' GPUs, but only after that worker has imported torch.
+    if visible and not (_RAYS_WORKER in os.environ and "ray.train" in sys.modules):
         return min(len(visible.split(",")), DEVICE_COUNT)
     is_torchrun = any(Path(word).name in ("torchrun", "torch.distributed.run") for word in sys.orig_argv[:4])
-    return messages.assignment().gpus or (DEVICE_COUNT if is_torchrun or "LOCAL_RANK" in os.environ else 1)
+    is_worker = "LOCAL_RANK" in os.environ or _RAYS_WORKER in os.environ
+    return messages.assignment().gpus or (DEVICE_COUNT if is_launcher or is_torchrun or is_worker else 1)
 
 
 def _count_steps(gpu: _Reporter) -> None:
@@ -146,6 +151,11 @@ def _count_steps(gpu: _Reporter) -> None:
             gpu.count_step()
 
     register_optimizer_step_post_hook(leave_untraced(hook))
+
+
+def _fail(error: Exception) -> NoReturn:
+    send(error)
+    _stop(str(error))
 
 
 def _stop(why: str) -> NoReturn:
