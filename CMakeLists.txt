@@ -52,6 +52,7 @@ if(SKBUILD)
   install(TARGETS _shim LIBRARY DESTINATION torchext/bundle)
 
   add_subdirectory(csrc/sandbox)
+  add_subdirectory(csrc/modules)
   add_subdirectory(csrc/pjrt)
   add_subdirectory(csrc/gpu)
 endif()

@@ -13,12 +13,26 @@ from pathlib import Path
 # Each may import those before it.
 LAYERS = """
     errors progress settings patching files redaction observation _imports processes sandbox
-    targets bundle store job needs keys compiler loader graphs frames inductor lookup hooks
+    targets bundle store job needs keys compiler loader graphs frames modules inductor lookup builders hooks
     gpu rehearsal libraries workloads _autoload runners building _backend contents wheels doctor cli __main__
 """.split()  # noqa: SIM905
 USE_TORCHS_INTERNALS = (
-    *("graphs/", "frames/", "inductor/", "lookup/", "hooks/", "gpu/", "rehearsal/", "libraries/"),
+    *(
+        "graphs/",
+        "frames/",
+        "inductor/",
+        "lookup/",
+        "builders/",
+        "hooks/",
+        "gpu/",
+        "rehearsal/",
+        "libraries/",
+    ),
     *("workloads/calling.py", "workloads/placement.py"),
+)
+PATCH_OTHER_LIBRARIES = (
+    *("sandbox/", "libraries/", "modules/"),
+    *(f"builders/{name}" for name in ("aiter", "flydsl", "sglang")),
 )
 PUBLIC_TRITON = re.compile(
     r"triton(\.language(\.extra(\.libdevice)?)?|\.(jit|cdiv|Config|TritonError|__version__))?"
@@ -65,7 +79,7 @@ def fault(file: str, name: str) -> str | None:
         return "a private name of torch outside the files listed for them"
     if of_triton and file not in USE_TRITONS_INTERNALS:
         return "an internal name of Triton outside the files listed for them"
-    is_patched = package == "patched" and layer not in ("sandbox", "libraries")  # those patch other libraries
+    is_patched = package == "patched" and not file.startswith(PATCH_OTHER_LIBRARIES)
     if (of_torch or of_triton or is_patched) and not LISTED.issuperset(rest):
         return "needs.py does not list it"
     return None

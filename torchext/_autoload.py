@@ -6,6 +6,10 @@ unset it imports nothing, and with it set it only counts compilers until the pro
 
 import os
 import threading
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torchext.lookup.module import ModuleServer
 
 _once = threading.Lock()  # taken by the first call, and never released
 
@@ -15,6 +19,7 @@ def autoload() -> None:
         from torchext.rehearsal.agent import start
 
         start(is_torch_imported=True)
+        _await_builders()
         return
     if os.environ.get("TORCHEXT_ENABLE", "0") in ("", "0"):
         return
@@ -31,8 +36,25 @@ def autoload() -> None:
             count_compilers(meanwhile := Patches(), settings.flag(settings.STRICT))
             when_imported("triton", meanwhile.undo)
             when_imported("triton", _enable)
+            _await_builders()
     except UsageError as error:
         logging.getLogger("torchext").warning("torchext stays off: %s", error)
+
+
+def _await_builders() -> None:
+    """A program may build an extension before it imports Triton."""
+    from torchext import builders
+    from torchext.patching import Patches
+
+    def modules() -> "ModuleServer | None":
+        from torchext.hooks import triton_hook
+        from torchext.targets.installed import package_root
+
+        if package_root("triton"):
+            import triton  # noqa: F401
+        return triton_hook.modules()
+
+    builders.install(Patches(), modules)
 
 
 def _enable() -> None:

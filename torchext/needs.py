@@ -125,6 +125,24 @@ WINNERS = Feature(
     torch.compiler.config: cache_key_tag
     """,
 )
+EXTENSIONS = Feature(
+    "torch builds its extensions as usual",
+    """
+    torch.utils.cpp_extension: _jit_compile(name, sources, extra_include_paths, build_directory, with_cuda)
+    torch.utils.cpp_extension: _jit_compile(is_python_module, is_standalone) _import_module_from_library
+    torch.utils.cpp_extension: JIT_EXTENSION_VERSIONER _get_exec_path _is_cuda_file
+    torch.utils.hipify.hipify_python: HIPIFY_FINAL_RESULT
+    """,
+)
+CPU_KERNELS = Feature(
+    "Inductor compiles its C++ as usual",
+    """
+    torch._inductor.codecache: CppCodeCache.load_async(main_code) CppCodeCache._load_library cache_dir
+    torch._inductor.cpp_builder: _get_optimization_cflags
+    torch._inductor.cpu_vec_isa: VecISA.check_build(code) VecISA.build_arch_flags pick_vec_isa
+    torch._inductor.config: cpp_cache_precompile_headers aot_inductor.debug_compile
+    """,
+)
 AOTI_KERNELS = Feature(
     "AOTInductor bundles kernels by itself",
     """

@@ -94,7 +94,7 @@ def test_a_graph_for_the_cpu_is_refused():
     import torch
 
     torch.compiler.reset()
-    with enable(strict=True), pytest.raises(StrictMiss, match="keep work for the CPU out of the graph"):
+    with enable(strict=True), pytest.raises(StrictMiss, match="build that code into the image"):
         torch.compile(lambda x: x + 1)(torch.ones(2))
 
 

@@ -15,6 +15,7 @@
 #include <mutex>
 #include <sstream>
 #include <string>
+#include <tuple>
 #include <vector>
 
 using std::string;
@@ -372,7 +373,6 @@ hipError_t hipDrvLaunchKernelEx(const HIP_LAUNCH_CONFIG* c, hipFunction_t functi
   { return check_device(current) ? last_error = check_device(current) : (effect, hipSuccess); }
 
 hipError_t hipPeekAtLastError() { return last_error; }
-hipError_t hipLaunchKernel(const void*, dim3, dim3, void**, size_t, hipStream_t) WITH_GPU(0)
 hipError_t hipCtxGetCurrent(hipCtx_t* context) WITH_GPU(*context = reinterpret_cast<hipCtx_t>(1))
 hipError_t hipDevicePrimaryCtxGetState(int, unsigned* flags, int* active) WITH_GPU((*flags = 0, *active = 1))
 hipError_t hipDeviceCanAccessPeer(int* can, int, int) WITH_GPU(*can = 0)
@@ -439,6 +439,61 @@ hipError_t hipGetProcAddress(const char* name, void** function, int, uint64_t, h
   OFFER(hipDrvLaunchKernelEx)
 #endif
   return answer(__func__, gpus().empty() ? hipErrorNoDevice : *function ? hipSuccess : hipErrorInvalidValue);
+}
+
+}  // extern "C"
+
+// What a library of hipcc's calls. As in HIP, a fat binary is loaded when one of its kernels is first launched.
+namespace {
+
+struct FatBinary {
+  const void* bundle;
+  std::map<int, hipModule_t> loaded;  // by device
+};
+auto& stubs = *new std::map<const void*, std::pair<FatBinary*, string>>;
+thread_local std::tuple<dim3, dim3, size_t, hipStream_t> configuration;
+
+}  // namespace
+
+extern "C" {
+
+FatBinary* __hipRegisterFatBinary(const void* const* wrapper) { return new FatBinary{wrapper[1]}; }
+void __hipRegisterFunction(FatBinary* binary, const void* stub, char* name) { stubs[stub] = {binary, name}; }
+void __hipRegisterVar() {}
+void __hipUnregisterFatBinary() {}
+
+hipError_t __hipPushCallConfiguration(dim3 grid, dim3 block, size_t lds, hipStream_t stream) {
+  return configuration = {grid, block, lds, stream}, hipSuccess;
+}
+hipError_t __hipPopCallConfiguration(dim3* grid, dim3* block, size_t* lds, hipStream_t* stream) {
+  return std::tie(*grid, *block, *lds, *stream) = configuration, hipSuccess;
+}
+
+hipError_t hipFuncSetAttribute(const void*, hipFuncAttribute, int) WITH_GPU(0)
+
+hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int index) {
+  hipDeviceProp_t device;
+  if (const hipError_t status = hipGetDeviceProperties(&device, index)) return status;
+  switch (attribute) {
+    case hipDeviceAttributeMultiprocessorCount: return *value = device.multiProcessorCount, hipSuccess;
+    case hipDeviceAttributeWarpSize: return *value = device.warpSize, hipSuccess;
+    case hipDeviceAttributeMaxSharedMemoryPerBlock: return *value = device.sharedMemPerBlock, hipSuccess;
+    default: return *value = 0, hipSuccess;
+  }
+}
+
+hipError_t hipGetFuncBySymbol(hipFunction_t* function, const void* stub) {
+  auto& [binary, name] = stubs.at(stub);
+  hipModule_t& module = binary->loaded[current];
+  const hipError_t status = module ? hipSuccess : load("hipModuleLoadData", &module, binary->bundle);
+  return status ? status : hipModuleGetFunction(function, module, name.c_str());
+}
+
+hipError_t hipLaunchKernel(const void* stub, dim3 grid, dim3 block, void** parameters, size_t lds, hipStream_t stream) {
+  if (!stubs.count(stub)) WITH_GPU(0)  // one of ATen's, which are NVIDIA's machine code
+  hipFunction_t function;
+  const hipError_t status = hipGetFuncBySymbol(&function, stub);
+  return status ? status : launch(__func__, function, grid, block, lds, stream, parameters, nullptr);
 }
 
 }  // extern "C"

@@ -6,7 +6,7 @@ from torchext.building.session import BuildSession
 from torchext.compiler.recipe import Recipe
 from torchext.errors import BuildError, UnsupportedError
 from torchext.store import Cache, Pack
-from torchext.store.entry import FORECASTS, GRAPHS, KERNELS, RECIPES, form_of
+from torchext.store.entry import FORECASTS, GRAPHS, KERNELS, MODULES, RECIPES, form_of
 from torchext.store.provenance import profile_of_graph
 from torchext.targets import Profile, targets_of
 from torchext.targets.installed import local_software, triton_identity
@@ -21,7 +21,7 @@ def submit_recipes(session: BuildSession, source: Pack | Cache, profiles: Sequen
             hint="run this in the image that built the pack",
         )
     keys, foreign = _submit_each(source, targets_of(profiles), session)
-    if not keys:
+    if not (keys or any(form_of(kind) == MODULES for kind in source.kinds())):
         raise BuildError(
             f"{source.path} holds no recipe for Triton {triton_identity()}",
             evidence=[f"it holds recipes for Triton {build}" for build in sorted(set(foreign.values()))],

@@ -93,6 +93,7 @@ class BuildReport:
     frames: int = 0
     traced: tuple[str, ...] = ()  # each frame that is not stored, and why
     untimed: tuple[str, ...] = ()  # the decisions that only a GPU can take
+    modules: int = 0  # libraries that the source builds at run time, for each target
 
     @property
     def built(self) -> int:

@@ -27,7 +27,7 @@ from torchext.processes import usable_cores
 from torchext.processes.supervision import Raised
 from torchext.progress import Progress
 from torchext.store import Pack, Store, write_pack
-from torchext.store.entry import FRAMES, GRAPHS, HELPERS, KERNELS, RECIPES, form_of
+from torchext.store.entry import FRAMES, GRAPHS, HELPERS, KERNELS, MODULES, RECIPES, form_of
 from torchext.store.provenance import Contribution, listing, unfinished
 from torchext.store.writing import merge_packs
 from torchext.targets import Profile, targets_of
@@ -199,6 +199,7 @@ class BuildSession:
             runs=tuple(self.runs),
             log=self.log,
             frames=sum(form_of(kind) == FRAMES for kind, _ in self._included),
+            modules=sum(form_of(kind) == MODULES for kind, _ in self._included),
             traced=tuple(sorted(self.traced)),
             untimed=tuple(sorted(self.untimed)),
         )

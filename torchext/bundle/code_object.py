@@ -28,6 +28,10 @@ _PROCESSORS = {
 _SETTINGS = {"sramecc": 10, "xnack": 8}
 
 
+def processor_of(flags: int) -> str:
+    return _PROCESSORS.get(flags & 0xFF, f"processor {flags & 0xFF:#x}")
+
+
 @dataclass(frozen=True)
 class Parameter:
     offset: int

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torchext.cli.result import one_line, size
+from torchext.store.entry import ANY
 
 Document = dict[str, Any]
 HOLDS_WORDS = "the pack holds the words shown as ***; `unzip -p PACK manifest.json` prints them"
@@ -30,6 +31,10 @@ def purpose_lines(
         yield from _field("graphs", _graphs(graphs), "none, so its nodes run Inductor")
         frames = Counter(each["label"] for each in profile["frames"])
         yield from _field("frames", (f"{count} of {function}" for function, count in frames.items()))
+        if modules := [each for each in whole["modules"] if each["target"] in (target, ANY)]:
+            yield from _field(
+                "modules", (f"{m['name']} of {m['builder']}, {size(m['bytes'])}" for m in modules)
+            )
         winners = ", ".join(f"{count} {what}" for what, count in sorted(profile["winners"].items()))
         yield from _field("winners", [winners], "none; `torchext run --tune` finds them")
         peaks = {each["label"]: peak for each in whole["sources"] if (peak := each["peak_memory"].get(name))}

@@ -12,19 +12,24 @@ from typing import Any
 
 from torchext.bundle import Bundle
 from torchext.contents.entries import MALFORMED, UNNAMED, Stored, usage
-from torchext.keys.differences import differences
+from torchext.keys.differences import changes, differences, first_few
 from torchext.keys.key import FRAME
+from torchext.modules.differences import between
+from torchext.modules.places import shown
 from torchext.store import Pack
 from torchext.store.entry import (
+    BINARIES,
     FRAMES,
     GRAPHS,
     KERNELS,
+    MODULES,
     RECIPES,
 )
+from torchext.store.module import Module
 from torchext.store.writing import bundle_of
 
 CAME, WENT, CHANGED = "came", "went", "changed"
-SECTIONS = ("builds", "profiles", "sources", GRAPHS, FRAMES, KERNELS)  # then any other kind of entry
+SECTIONS = ("builds", "profiles", "sources", GRAPHS, FRAMES, MODULES, KERNELS)  # then any other kind
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class _Item:
     content: object  # differs if it has changed
     document: dict[str, Any] = field(default_factory=dict)
     stored: Stored | None = None
+    module: Module | None = None
 
 
 _Items = dict[tuple[str, str], list[_Item]]  # by section, and profile's identity or target
@@ -55,20 +61,20 @@ def compare(old: Pack, new: Pack) -> list[Change]:
     """Every byte of both is checked."""
     names = old.manifest.origin.names() | new.manifest.origin.names()
     before, after = _items(old, names), _items(new, names)
-    changes = []
+    found = []
     for place in before.keys() | after.keys():
         note = partial(Change, place[0], names.get(place[1], place[1]))
         for was, now in _paired(before[place], after[place]):
             if was and now:
                 if was.content != now.content:
-                    changes.append(note(CHANGED, now.name, _why(was, now), was.document, now.document))
+                    found.append(note(CHANGED, now.name, _why(was, now), was.document, now.document))
             elif now:
-                changes.append(note(CAME, now.name, "", None, now.document))
+                found.append(note(CAME, now.name, "", None, now.document))
             elif was:
-                changes.append(note(WENT, was.name, "", was.document, None))
+                found.append(note(WENT, was.name, "", was.document, None))
     order = {section: number for number, section in enumerate(SECTIONS)}
     return sorted(
-        changes,
+        found,
         key=lambda c: (order.get(c.section, len(order)), c.section, c.where, c.name, c.change, c.detail),
     )
 
@@ -95,13 +101,17 @@ def _paired(old: list[_Item], new: list[_Item]) -> Iterator[tuple[_Item | None, 
 
 
 def _why(was: _Item, now: _Item) -> str:
+    if was.module and now.module:
+        asked = [each.detail for each in between(now.module.parts, was.module.parts)]
+        read = [f"{shown(each.part)} differs" for each in changes(now.module.reads, was.module.reads)]
+        return first_few(dict.fromkeys(asked + read), between="; ")
     if was.stored and now.stored:
         with suppress(*MALFORMED):
             if found := [each.detail for each in differences(now.stored.key, was.stored.key)]:
                 return "; ".join(found)
         if now.stored.key.stage == FRAME:
             return "its guards, its source files or its graph differ"
-    shown = (
+    fields = (
         "version",
         "shards",
         "left out",
@@ -113,7 +123,7 @@ def _why(was: _Item, now: _Item) -> str:
         "spills",
         "occupancy",
     )
-    values = ((name, was.document.get(name), now.document.get(name)) for name in shown)
+    values = ((name, was.document.get(name), now.document.get(name)) for name in fields)
     return ", ".join(f"{name} {one} -> {other}" for name, one, other in values if one != other)
 
 
@@ -129,7 +139,10 @@ def _items(pack: Pack, names: dict[str, str]) -> _Items:
         elif section in (GRAPHS, FRAMES) and (stored := Stored.read(member.key, data)):
             names.setdefault(stored.profile, str(stored.key.profile))
             items[section, stored.profile].append(_stored_item(stored))
-        else:
+        elif section == MODULES and (module := Module.from_bytes(data)):
+            name, likeness = f"{module.name} of {module.builder}", [member.key, member.key[:16]]
+            items[section, target].append(_Item(name, likeness, member.key, module.summary, module=module))
+        elif section != BINARIES:  # two builds of one module may differ in a path or a date
             digest = hashlib.sha256(data).digest()
             items[section, target].append(_Item(member.key, [member.key], digest, {"key": member.key}))
             if section == RECIPES:
@@ -137,8 +150,8 @@ def _items(pack: Pack, names: dict[str, str]) -> _Items:
     for key, name, target, digest, document in slices:
         config = blocks.get(key), document.get("warps")
         # One changed fusion renumbers all of Inductor's later kernels.
-        likeness = [key, (name, config), (re.sub(r"_\d+$", "", name), config)]
-        items[KERNELS, target].append(_Item(name, likeness, (key, digest), {"key": key, **document}))
+        alike = [key, (name, config), (re.sub(r"_\d+$", "", name), config)]
+        items[KERNELS, target].append(_Item(name, alike, (key, digest), {"key": key, **document}))
     return items
 
 

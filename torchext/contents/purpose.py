@@ -8,8 +8,9 @@ from typing import Any
 
 from torchext.contents.entries import MALFORMED, Stored
 from torchext.store import Cache, Pack
-from torchext.store.entry import FRAMES, GRAPHS, TUNING
+from torchext.store.entry import FRAMES, GRAPHS, MODULES, TUNING, form_of
 from torchext.store.manifest import Origin
+from torchext.store.module import Module
 from torchext.targets import Software
 
 # Each kind of decision is stored as another type of JSON.
@@ -76,4 +77,9 @@ def purpose(tier: Pack | Cache, damaged: list[str]) -> dict[str, Any]:
         }
         for identity, name in names.items()
     ]
-    return {"sources": sources(origin), "profiles": profiles, "unread": unread}
+    heads = (
+        each for kind in tier.kinds() if form_of(kind) == MODULES for each in read_all(tier, kind, damaged)
+    )
+    modules = [{"key": key, **module.summary} for key, data in heads if (module := Module.from_bytes(data))]
+    modules.sort(key=lambda each: (each["builder"], each["name"]))
+    return {"sources": sources(origin), "profiles": profiles, "modules": modules, "unread": unread}

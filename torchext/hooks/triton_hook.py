@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from torchext import needs, settings
+from torchext import builders, needs, settings
 from torchext.job import queue
 from torchext.job.compilers import count_compilers
 from torchext.job.journal import forget_misses, warn_once
@@ -15,6 +15,7 @@ from torchext.targets.installed import local_software, triton_root
 
 if TYPE_CHECKING:
     from torchext.lookup.kernel import KernelServer
+    from torchext.lookup.module import ModuleServer
 
 PathLike = str | os.PathLike[str]
 Packs = PathLike | Iterable[PathLike]
@@ -27,6 +28,10 @@ _no_helper: MissingHookPoint | None = None  # why `_installed` does not serve Tr
 def active() -> "KernelServer | None":
     """The innermost server, unless a build is recording: that must see every kernel."""
     return max(reversed(_servers), key=lambda server: server.is_recorder, default=None)
+
+
+def modules() -> "ModuleServer | None":
+    return server.modules if (server := active()) else None
 
 
 def serve_packs(patches: Patches, packs: Packs | None, strict: bool | None) -> None:
@@ -88,6 +93,7 @@ def _install(patches: Patches) -> None:
                 warn_once(f"{needs.EVERY_CONFIG.without}: {error.message}", error.message)
             if error := _attempt(winners.patch, ours):
                 warn_once(f"{needs.TRITON_WINNERS.without}: {error.message}", error.message)
+            builders.install(ours, modules)
             _installed = ours.keep()
     patches.on_undo(_uninstall_if_unused)
 

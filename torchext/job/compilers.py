@@ -20,7 +20,7 @@ from typing import Any
 from torchext.errors import StrictMiss
 from torchext.job.misses import Miss, Reason
 from torchext.patching import Patches
-from torchext.sandbox.programs import Compile, compile_in, script_in
+from torchext.sandbox.programs import IN_A_MODULES_BUILD, Compile, compile_in, script_in
 
 # They build a kernel whose miss is counted already, or Triton's C helper.
 _OURS = ("torchext.processes.tools", "torchext.hooks.triton_patches")
@@ -36,7 +36,7 @@ _thread = threading.local()
 
 
 def miss_of(found: Compile) -> Miss:
-    detail = f"it compiles {found.inputs}; a pack holds no code for the CPU, and no extension"
+    detail = f"it compiles {found.inputs}; a pack holds only what the builders that torchext knows make"
     return Miss("graph", f"that runs {found.tool}", Reason.COMPILED_ON_THE_NODE, detail)
 
 
@@ -79,7 +79,8 @@ _STARTERS: dict[str, Callable[..., Iterator[Compile]]] = {
 def _checking(started: Callable[..., Iterator[Compile]], original: Any) -> Any:
     @functools.wraps(original)
     def start(*args: Any, **kwargs: Any) -> Any:
-        if getattr(_thread, "is_starting", False) or not _strictness:  # one of these may call another
+        # One of these may call another.
+        if getattr(_thread, "is_starting", False) or not _strictness or IN_A_MODULES_BUILD in os.environ:
             return original(*args, **kwargs)
         _thread.is_starting = True
         try:

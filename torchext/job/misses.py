@@ -1,4 +1,4 @@
-"""A kernel, a graph or a frame that was not in the store: why, what cures it, and how both are worded."""
+"""What was not in the store: why, what cures it, and how both are worded."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -38,7 +38,7 @@ class Reason(str, Enum):
     OTHER_SOURCE = "other source", _FROM_THE_CODE
     COMPILED_ON_THE_NODE = (
         "compiled on the node",
-        "keep work for the CPU out of the graph, and build extensions into the image",
+        "build that code into the image, or through torch.utils.cpp_extension",
     )
     FOUND_BY_TIMING = (
         "found by timing",
@@ -50,7 +50,7 @@ class Reason(str, Enum):
     OTHER_TRITON_BUILD = "other Triton build", _IN_THE_IMAGE
     LEFT_TO_TRITON = "left to Triton", "run without strict"
     FLUSHES_DENORMALS = "flushes denormals", "build it again: torchext build PACK --arch {gpu} -o PACK"
-    # Graphs and frames only
+    # Not for kernels
     OTHER_MODEL = "other model", _FROM_THE_CODE
     OTHER_DTYPE = "other dtype", _FROM_THE_COMMAND
     OTHER_SHAPE = "other shape", _FROM_THE_COMMAND
@@ -60,6 +60,7 @@ class Reason(str, Enum):
     OTHER_TORCH = "other torch", _IN_THE_IMAGE
     OTHER_TRITON = "other Triton", _IN_THE_IMAGE
     OTHER_PYTHON = "other Python", _IN_THE_IMAGE
+    OTHER_HIP = "other HIP", _IN_THE_IMAGE
     OTHER_LAYOUT = "other layout", _ON_THIS_NODE
     OTHER_DEVICE = "other device", _ON_THIS_NODE
     OTHER_CPU = "other CPU", _ON_THIS_NODE
@@ -84,7 +85,7 @@ class Reason(str, Enum):
 
 @dataclass(frozen=True)
 class Miss:
-    kind: str  # "kernel", "graph" or "frame"
+    kind: str  # "kernel", "graph", "frame" or "module"
     name: str
     reason: str  # a `Reason`, unless it comes from a container that runs another release
     detail: str
@@ -104,7 +105,7 @@ def advice(misses: Sequence[Miss], frames: Sequence[Miss], gpu: str) -> Iterator
     """The first few, and the first one's cure. Kernels miss with their graph, and are then only counted."""
     yield from (f"traced {miss}" for miss in frames[:_FRAMES_SHOWN])
     lines = grouped(misses)
-    shown = min(sum(miss.kind == "graph" for miss in misses) or len(lines), _MISSES_SHOWN)
+    shown = min(sum(miss.kind != "kernel" for miss in misses) or len(lines), _MISSES_SHOWN)
     yield from (f"missed {line}" for line in lines[:shown])
     if more := len(lines[shown:]) + len(frames[_FRAMES_SHOWN:]):
         yield f"and {more} more misses, which --json lists"
@@ -113,9 +114,9 @@ def advice(misses: Sequence[Miss], frames: Sequence[Miss], gpu: str) -> Iterator
 
 
 def grouped(misses: Iterable[Miss]) -> list[str]:
-    """A line for each graph's miss, which is the cause of its kernels', and then one for each kernel."""
+    """A line for each miss of a module or a graph, which is the cause of its kernels'. Then one a kernel."""
     groups: dict[object, list[Miss]] = {}
-    for miss in sorted(misses, key=lambda miss: miss.kind != "graph"):
+    for miss in sorted(misses, key=lambda miss: miss.kind == "kernel"):
         groups.setdefault(miss.name if miss.kind == "kernel" else miss, []).append(miss)
     return [
         f"{first}" + (f", and {len(others)} more of its configs" if others else "")

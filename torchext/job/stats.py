@@ -21,10 +21,12 @@ class Stats:
     misses: Mapping[str, int]  # kernels, by reason
     graph_hits: int
     graph_misses: Mapping[str, int]
-    details: tuple[Miss, ...]  # each distinct miss, the graphs' first
+    details: tuple[Miss, ...]  # each distinct miss, the kernels' last
     frame_hits: int = 0
     frame_misses: Mapping[str, int] = field(default_factory=dict)
     frame_details: tuple[Miss, ...] = ()  # apart, since such a miss compiles nothing
+    module_hits: int = 0
+    module_misses: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, events: Iterable[journal.Event]) -> "Stats":
@@ -43,10 +45,11 @@ class Stats:
         kernels = (total("hit", "kernel"), total("build", "kernel"), by_reason("kernel"))
         frames = tuple(miss for miss in misses if miss.kind == "frame")
         others = sorted(
-            (miss for miss in misses if miss.kind != "frame"), key=lambda miss: miss.kind != "graph"
+            (miss for miss in misses if miss.kind != "frame"), key=lambda miss: miss.kind == "kernel"
         )
         graphs = (total("hit", "graph"), by_reason("graph"), tuple(others))
-        return cls(*kernels, *graphs, total("hit", "frame"), by_reason("frame"), frames)
+        modules = (total("hit", "module"), by_reason("module"))
+        return cls(*kernels, *graphs, total("hit", "frame"), by_reason("frame"), frames, *modules)
 
     def summary(self) -> str:
         line = f"kernels: {_counts(self.hits, self.misses)}, {self.builds} built"
@@ -54,6 +57,8 @@ class Stats:
             line += f"; graphs: {_counts(self.graph_hits, self.graph_misses)}"
         if self.frame_hits or self.frame_misses:
             line += f"; frames: {_counts(self.frame_hits, self.frame_misses)}"
+        if self.module_hits or self.module_misses:
+            line += f"; modules: {_counts(self.module_hits, self.module_misses)}"
         return line
 
     def to_json(self) -> dict[str, Any]:

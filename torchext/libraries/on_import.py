@@ -22,7 +22,7 @@ def install_hooks(role: Role, log: GraphLog) -> None:
     if role is not Role.NODE:
         when_imported("vllm", lambda: start_virtually("vllm.virtual"))
         when_imported("sglang", lambda: start_virtually("sglang"))
-        when_imported("aiter.jit.core", lambda: _ours("aiter").patch(_patches))
+        when_imported("aiter.jit.core", lambda: _ours("aiter").patch(_patches), at_once=True)
 
 
 def _ours(module: str) -> Any:

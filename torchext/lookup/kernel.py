@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from triton import knobs
 
@@ -28,6 +28,9 @@ from torchext.lookup.timings import Timings
 from torchext.patching import MOVED
 from torchext.store import Cache, Store
 from torchext.store.entry import KERNELS
+
+if TYPE_CHECKING:
+    from torchext.lookup.module import ModuleServer
 
 _compile_as_usual = stats.count_seconds("kernel")(stock_compile)
 
@@ -51,6 +54,12 @@ class KernelServer:
         self.fleet = tuple(fleet)
         self._codegen = codegen
         self.tunes = not self.is_recorder and settings.flag(settings.TUNE)  # it takes no untimed graph
+
+    @functools.cached_property
+    def modules(self) -> "ModuleServer":
+        from torchext.lookup.module import ModuleServer
+
+        return ModuleServer(self.store, self.strict, self.is_recorder)
 
     @contextmanager
     def searching(self, reason: Reason, detail: str) -> Iterator[None]:

@@ -29,6 +29,28 @@ def tell_of_frame(why: str) -> None:
     send(messages.Traced(why))
 
 
+def _watch_modules() -> None:
+    def announcing(original: Any) -> Any:
+        def build(request: Any, *args: Any) -> Any:
+            send(messages.Building(request.label, is_done=False))
+            with _compiling():
+                built = original(request, *args)
+            send(messages.Building(request.label, is_done=True))
+            return built
+
+        return build
+
+    def use(kind: str, key: str) -> None:
+        send(messages.Kernel(key))
+        send(messages.Decision(kind, key))
+
+    modules = triton_hook.modules()
+    _patches.set(modules, "is_rehearsal", True)
+    _patches.set(modules, "use", use)
+    _patches.set(modules, "note", lambda text: send(messages.Note(text)))
+    _patches.wrap(modules, "build", announcing)
+
+
 def watch(role: Role, any_size: bool) -> GraphLog:
     @contextmanager
     def watching() -> Iterator[None]:
@@ -64,6 +86,7 @@ def watch(role: Role, any_size: bool) -> GraphLog:
 
         return find
 
+    _watch_modules()
     _patches.wrap(triton_hook.active(), "find", announcing)
     _patches.wrap(triton_hook.active(), "compile", _compiling())
     when_imported("torch._dynamo", on_dynamo)

@@ -71,6 +71,11 @@ class Compiling(NamedTuple):
     is_on: bool
 
 
+class Building(NamedTuple):
+    label: str
+    is_done: bool
+
+
 class Graphs(NamedTuple):
     entries: list[tuple[str, str]]
     refusals: list[str]
@@ -83,7 +88,7 @@ class Traced(NamedTuple):
 
 
 class Decision(NamedTuple):
-    """A result of tuning that a build has used."""
+    """An entry that a build has used: a result of tuning, or a part of a module."""
 
     kind: str
     key: str

@@ -242,11 +242,12 @@ class Run:
 
 
 def _write_rocminfo(directory: Path, profile: Profile) -> None:
-    """Libraries such as AITER ask that program for the GPU."""
+    """AITER, FlyDSL and hipcc ask these programs for the GPU."""
     text = f"Agent 1\n  Name: {profile.target}\n  Device Type: GPU\n  Compute Unit: {profile.compute_units}"
     text += f"\n  Pool 1\n    Size: {(size := DeviceProperties.of(profile).total_memory >> 10)}({size:#x}) KB"
-    (directory / "rocminfo").write_text(f"#!/bin/sh\necho {shlex.quote(text)}\n")
-    (directory / "rocminfo").chmod(0o755)
+    for name, answer in {"rocminfo": text, "rocm_agent_enumerator": profile.target}.items():
+        (directory / name).write_text(f"#!/bin/sh\necho {shlex.quote(answer)}\n")
+        (directory / name).chmod(0o755)
 
 
 def _launchers_variables(world: messages.World, rank: int) -> dict[str, str]:

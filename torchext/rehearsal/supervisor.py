@@ -56,17 +56,25 @@ def run_command(
         if isinstance(message, Refusal):  # so that a command that keeps trying does not seem to hang
             tries = sum(run.refused[message] for run in cluster.runs.values())
             progress.update(f"refused {message.what}", tries)
+        elif isinstance(message, messages.Building):
+            progress.update(message.label, int(message.is_done), 1)
         on_message(cluster.profile, message)
 
+    def with_its_share_of_jobs(profile: Profile) -> dict[str, str]:
+        """For the builders of modules."""
+        share, asked = max(slots // len(profiles), 1), os.environ.get("MAX_JOBS", "")
+        return {"MAX_JOBS": str(min(share, int(asked) if asked.isdecimal() else share)), **variables(profile)}
+
+    slots = parallel or usable_cores()
     with ExitStack() as stack:
         sandbox = Sandbox(stack.enter_context(closing(Scratch())), access, ours, tells_of_compilers=is_gate)
         file = open_log(Path(access.log) if access.log else None) if access.log or not is_call else None
         log = Path(stack.enter_context(file).name) if file else None
-        setting = Setting(sandbox, pickle.dumps(serve), variables, Log(file) if file else None)
+        setting = Setting(sandbox, pickle.dumps(serve), with_its_share_of_jobs, Log(file) if file else None)
         for profile in profiles:
             if is_gate or all(cluster.profile.identity != profile.identity for cluster in clusters):
                 add(profile)
-        while _start_runs(clusters, setting, parallel or usable_cores()):
+        while _start_runs(clusters, setting, slots):
             wait(
                 [source for each in clusters for run in each.having("running") for source in run.sources],
                 0.05,

@@ -40,9 +40,10 @@ class Metrics:
         self._has_warned = False
         self._run = named.stem.encode(errors="replace").decode()
         self._totals = defaultdict[tuple[str, ...], float](
-            int, {("seconds", "kernel"): 0, ("seconds", "graph"): 0}
+            int, {("seconds", kind): 0 for kind in ("kernel", "graph", "module")}
         )
-        for kind in ("kernel", "graph", "frame"):  # so that a sum over a job without misses is 0, not absent
+        # So that a sum over a job without misses is 0, not absent.
+        for kind in ("kernel", "graph", "frame", "module"):
             self._totals.update({("hit", kind): 0, ("miss", kind, Reason.NEVER_SEEN): 0})
         try:  # a rename would put it in the place of a link, such as /dev/stdout
             if os.fspath(path).endswith("/") or (named.exists() and not stat.S_ISREG(named.lstat().st_mode)):

@@ -38,6 +38,9 @@ _NO_COMPILER = re.compile(
     r"|curl|wget|rsync|scp|git|\w+sum|(llvm-)?(objdump|objcopy|readelf|nm|strip|ar)|hipify.*|clang-format.*"
 )
 _SHOWN = 3
+IN_A_MODULES_BUILD = (
+    "_TORCHEXT_READS"  # a variable of the tools whose miss has been counted: see csrc/modules
+)
 
 
 class Compile(NamedTuple):

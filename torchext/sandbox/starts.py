@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchext.processes.family import lineage
-from torchext.sandbox.programs import compile_in
+from torchext.sandbox.programs import IN_A_MODULES_BUILD, compile_in
 
 _WORKING_DIRECTORY = -100  # AT_FDCWD
 _STEP = 256  # it divides a page, so no read passes the end of one
@@ -31,8 +31,8 @@ class Starts:
     def hear(self, name: str, thread: int, arguments: Sequence[int]) -> None:
         """Of an execve or an execveat, which goes on whatever is found."""
         [descriptor] = struct.unpack("i4x", struct.pack("Q", arguments[0]))
-        descriptor, path, vector = (
-            (descriptor, *arguments[1:3]) if name == "execveat" else (_WORKING_DIRECTORY, *arguments[:2])
+        descriptor, path, vector, environ = (
+            (descriptor, *arguments[1:4]) if name == "execveat" else (_WORKING_DIRECTORY, *arguments[:3])
         )
 
         def find(name: str) -> Path:
@@ -48,9 +48,12 @@ class Starts:
                 program, *words = (
                     _text(memory.fileno(), at) for at in (path, *_pointers(memory.fileno(), vector))
                 )
-            if descriptor != _WORKING_DIRECTORY:
-                program = os.path.normpath(Path(os.readlink(f"/proc/{thread}/fd/{descriptor}"), program))
-            found = compile_in(program, words[1:], find)
+                if descriptor != _WORKING_DIRECTORY:
+                    program = os.path.normpath(Path(os.readlink(f"/proc/{thread}/fd/{descriptor}"), program))
+                found = compile_in(program, words[1:], find)
+                variables = (_text(memory.fileno(), at) for at in _pointers(memory.fileno(), environ))
+                if found and any(each.startswith(f"{IN_A_MODULES_BUILD}=") for each in variables):
+                    return
         except PermissionError:
             self._tell(Unseen("a process hid the programs that it started, which may be compilers"))
         except (OSError, ValueError, OverflowError):

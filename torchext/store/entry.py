@@ -12,7 +12,9 @@ from typing import Any
 
 KERNELS, RECIPES, HELPERS, FORECASTS = PLAIN_KINDS = "kernels", "recipes", "helpers", "forecasts"
 # A kind of these names a target too.
-FRAMES, GRAPHS, HINTS, TUNING = FORMS = "frames", "graphs", "hints", "tuning"
+FORMS = "binaries", "frames", "graphs", "hints", "modules", "tuning"
+BINARIES, FRAMES, GRAPHS, HINTS, MODULES, TUNING = FORMS
+ANY = "any"  # in place of a target, for a module that is the same on all
 MAX_ENTRY_BYTES = 256 << 20
 
 _KIND = re.compile(rf"{'|'.join(PLAIN_KINDS)}|(?:{'|'.join(FORMS)})/[a-z0-9][a-z0-9_-]{{0,31}}")
@@ -55,7 +57,8 @@ def form_of(kind: str) -> str:
 
 
 def target_of(kind: str) -> str | None:
-    return kind.partition("/")[2] or None
+    """None if the kind serves all."""
+    return target if (target := kind.partition("/")[2]) not in ("", ANY) else None
 
 
 def with_head(head: Mapping[str, Any], body: bytes) -> bytes:

@@ -17,6 +17,7 @@ from torchext.errors import TorchextError
 from torchext.progress import Progress
 from torchext.store import entry, provenance
 from torchext.store.manifest import Manifest
+from torchext.store.module import Module
 from torchext.store.pack import Pack
 from torchext.store.writing import bundle_of, processor
 from torchext.targets import TARGETS, Profile, twin_named
@@ -78,6 +79,8 @@ def verify_pack(pack: Pack, profiles: Iterable[Profile] = (), progress: Progress
                 faults += [fault] if count <= _NAMED else []
         elif entry.form_of(member.kind) == entry.GRAPHS:
             with_graphs.add(provenance.profile_of_graph(data))
+        elif entry.form_of(member.kind) == entry.MODULES:
+            faults += _unsound_module(pack, data)
         if progress:
             progress.update("entries", done, manifest.count)
     if dict(slices) != dict(manifest.slices):
@@ -102,12 +105,16 @@ def _gaps_of_sources(
         if built and profile.twin not in map(twin_named, built):
             why = "a library that chooses by the GPU's name may compile there"
             yield False, f"it was built for {built[0]}, not for its twin {profile.name}: {why}"
+    kinds = (kind for kind in pack.kinds() if entry.form_of(kind) == entry.MODULES)
+    with_modules = {target for kind in kinds if (target := entry.target_of(kind))}
     for request in origin.requests:
         if not wanted or request.identity in {profile.identity for profile in wanted}:
             # Shards that the request itself lacks are named once.
             made = [replace(each, shards=()) if request.shards else each for each in origin.contributions]
             found = list(provenance.gaps(made, request.identity, request.name, pack.name))
             yield from found
+            if with_modules and request.target not in with_modules:
+                yield False, f"{request.name} has none of the modules that {min(with_modules)} has"
             if not found and request.identity not in with_graphs and (with_graphs or is_recorded):
                 yield (
                     False,
@@ -122,6 +129,11 @@ def _unsound_slices(bundle: Bundle) -> Iterator[str]:
                 check_code_object(each.code, each.launch, each.target, bundle.signature)
             except TorchextError as error:
                 yield "; ".join([f"{bundle.name} for {each.target}: {error.message}", *error.evidence])
+
+
+def _unsound_module(pack: Pack, head: bytes) -> Iterator[str]:
+    if (module := Module.from_bytes(head)) and (fault := module.fault_of(module.file_in(pack))):
+        yield f"the module {module.name} for {module.target}: {fault}"
 
 
 def _gaps(pack: Pack, wanted: tuple[Profile, ...]) -> Iterator[str]:
