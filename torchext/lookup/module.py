@@ -133,7 +133,7 @@ class ModuleServer:
             except Exception as error:
                 if self.is_rehearsal and (first := _first_error(error)):
                     self.note(f"{request.label} does not compile: {first}")  # the program may go on without
-                    raise _Failed(f"{request.label} does not compile", evidence=[first]) from None
+                    raise ModuleError(f"{request.label} does not compile", evidence=[first]) from None
                 raise
             try:
                 self.keep(request, data, watch.reads())
@@ -154,7 +154,7 @@ class ModuleServer:
             [key for key, _ in pieces],
         )
         if fault := module.fault_of(data):
-            raise _Failed(f"{request.label} is not what was asked for", evidence=[fault])
+            raise ModuleError(f"{request.label} is not what was asked for", evidence=[fault])
         for key, piece in pieces:
             cache.put(module.kind_of_pieces, key, piece)
         cache.put(request.kind, key := request.prefix + hash_of(read)[:24], module.to_bytes())
@@ -173,7 +173,7 @@ class ModuleServer:
         """For a build, which puts that entry in its pack."""
 
 
-class _Failed(BuildError, RuntimeError):
+class ModuleError(BuildError, RuntimeError):
     """Programs catch the RuntimeError of a builder."""
 
 
