@@ -56,6 +56,8 @@ class BundleError(TorchextError):
 class PackError(TorchextError):
     """A pack or a cache cannot be read, written or fetched."""
 
+    retry_after: float | None = None  # if the fault may pass, the seconds that the remote asks us to wait
+
 
 class HipError(TorchextError):
     """The HIP runtime refused to load or launch a kernel."""

@@ -1,18 +1,26 @@
+import email.utils
+import importlib
 import json
 import os
 import re
+import time
+import tracemalloc
 import urllib.request
+from types import SimpleNamespace
 
+import fsspec
 import pytest
+import requests
 
-from support.remotes import AUTH, QUOTED, SECRET, USER, docker_config, registry, served, slow_link
+from support.remotes import AUTH, QUOTED, SECRET, USER, docker_config, flaky, registry, served, slow_link
 from support.remotes import only_loopback as only_loopback
 from support.stores import cli, contents, flip, key, make_pack
 from torchext import settings
 from torchext.cli.main import main
 from torchext.errors import PackError
 from torchext.redaction import redact, redact_url
-from torchext.store import Pack, remote
+from torchext.store import Pack, remote, retries, transfer
+from torchext.store.address import PackAddress
 from torchext.store.locks import Patience
 
 
@@ -121,6 +129,113 @@ def test_any_other_host_must_prove_itself_by_tls(pack, tmp_path, capsys, monkeyp
         monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "cert.pem"))
         assert cli(capsys, "pack", "push", pack.path, f"oci://{address}/job")[0] == 0
         assert served(f"oci://{address}/job:latest") == contents(pack)
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """For a transfer in this process: its sleeps are listed, and take no time."""
+    slept = []
+    clock = SimpleNamespace(time=time.time, monotonic=lambda: sum(slept), sleep=slept.append)
+    monkeypatch.setattr(retries, "time", clock)
+    return slept
+
+
+def upload(path, url):
+    return transfer.upload(path, PackAddress.parse(url), fsspec.Callback())
+
+
+def download(url, path):
+    transfer.download(str(path), None, PackAddress.parse(url), fsspec.Callback())
+    return path.read_bytes()
+
+
+@pytest.mark.parametrize("fault", ["drop", (429, {}), (500, {}), (503, {})])
+def test_each_request_of_a_push_and_a_pull_is_tried_again(fault, pack, tmp_path, pauses):
+    steps = ["HEAD .*/blobs", "POST", f"PUT .*{pack.sha256()}", "HEAD .*/manifests", "PUT .*/manifests"]
+    faults = [(step, fault) for step in (*steps, "GET .*/manifests", "GET .*/blobs")]
+    with registry(tmp_path, "basic") as address, flaky(address, faults) as (near, _):
+        upload(pack.path, url := f"oci://{USER}:{QUOTED}@{near}/job")
+        assert (download(url, tmp_path / "pulled"), faults) == (pack.path.read_bytes(), [])
+
+
+def test_a_cut_download_goes_on_where_it_was(tmp_path, pauses):
+    (file := tmp_path / "large.pack").write_bytes(os.urandom(1 << 20))
+    with registry(tmp_path) as address, flaky(address, [("GET .*/blobs", "cut")] * 2) as (near, seen):
+        upload(file, f"oci://{address}/job")
+        assert download(f"oci://{near}/job", tmp_path / "pulled") == file.read_bytes()
+    assert [line.split()[2:] for line in seen[1:]] == [[], [f"bytes={1 << 19}-"], [f"bytes={3 << 18}-"]]
+
+
+def test_a_busy_issuer_of_tokens_is_no_wrong_password(pack, tmp_path, pauses):
+    faults = [("GET /token", (503, {}))]
+    with registry(tmp_path) as address, flaky(address, faults) as (near, _):
+        faults.append(("GET /v2", (401, {"WWW-Authenticate": f'Bearer realm="http://{near}/token"'})))
+        upload(pack.path, f"oci://{address}/job")
+        assert (download(f"oci://{near}/job", tmp_path / "pulled"), faults) == (pack.path.read_bytes(), [])
+
+
+@pytest.mark.parametrize("as_date", [False, True])
+def test_retry_after_is_waited_out_with_signs_of_life(as_date, pauses):
+    answers, signs = [requests.Response(), None], []
+    answers[0].status_code, answers[0]._content = 429, b""
+    answers[0].headers["Retry-After"] = (
+        email.utils.formatdate(time.time() + 55, usegmt=True) if as_date else "50"
+    )
+
+    def step():
+        if (answer := answers.pop(0)) is not None:
+            raise retries.refusal(answer)
+
+    retries.Retries(requests.Session(), lambda: signs.append(sum(pauses))).run(step)
+    assert (answers, 45 < sum(pauses) < 57, max(pauses), len(signs)) == ([], True, 1, len(pauses))
+
+
+@pytest.mark.parametrize(("status", "attempts"), [(500, 5), (403, 1), (404, 1)])
+def test_only_what_may_pass_is_tried_again_and_not_for_ever(status, attempts, tmp_path, pauses):
+    with flaky(None, [("", (status, {}))] * 9) as (near, seen), pytest.raises(PackError, match=str(status)):
+        download(f"oci://{near}/job", tmp_path / "pulled")
+    assert len(seen) == attempts
+
+
+def test_a_node_remembers_a_failure_for_as_long_as_it_is_likely_to_last(pack, tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "FRESH_SECONDS", 60)
+
+    def fails_after(seconds, url):
+        monkeypatch.setattr(remote, "time", SimpleNamespace(time=lambda: seconds, monotonic=time.monotonic))
+        try:
+            return served(url) != contents(pack)
+        except PackError:
+            return True
+
+    faults = [("GET .*/busy", (429, {"Retry-After": "600"})), ("GET .*/absent", (404, {}))]
+    with registry(tmp_path) as address, flaky(address, faults) as (near, seen):
+        for tag, pause in (("busy", 600), ("absent", 60)):
+            upload(pack.path, f"oci://{address}/job:{tag}")
+            failed = [
+                fails_after(1000 + each, f"oci://{near}/job:{tag}") for each in (0, pause - 1, pause + 1)
+            ]
+            assert (failed, sum(tag in line for line in seen)) == ([True, True, False], 2)
+    url = f"oci://{near}/job:v1"  # nothing listens there now
+    assert fails_after(1000, url)
+    for seconds, is_remembered in ((1004, True), (1006, False)):
+        monkeypatch.setattr(
+            remote, "time", SimpleNamespace(time=lambda s=seconds: s, monotonic=time.monotonic)
+        )
+        with pytest.raises(PackError) as raised:
+            served(url)
+        assert ("asked again" in str(raised.value)) == is_remembered
+
+
+def test_a_push_does_not_hold_the_pack_in_memory(tmp_path):
+    (file := tmp_path / "large.pack").write_bytes(bytes(32 << 20))
+    with registry(tmp_path) as address:
+        importlib.import_module("torchext.store.registry")
+        tracemalloc.start()
+        try:
+            upload(file, f"oci://{address}/job")
+            assert tracemalloc.get_traced_memory()[1] < 8 << 20
+        finally:
+            tracemalloc.stop()
 
 
 @pytest.mark.slow

@@ -2,9 +2,11 @@
 
 import base64
 import contextlib
+import http.client
 import http.server
 import json
 import os
+import re
 import shutil
 import socket
 import socketserver
@@ -157,6 +159,42 @@ def _issuer(key, certificate):
             self.wfile.write(json.dumps({"token": token.decode()}).encode())
 
     return in_thread(http.server.ThreadingHTTPServer(("127.0.0.1", 0), Issuer))
+
+
+@contextlib.contextmanager
+def flaky(address, faults):
+    """Passes requests on to `address`. Gives its own address, and the list of requests that it has had.
+
+    `faults` is a list of (pattern, fault), and a request uses up the first whose pattern it matches. A fault
+    is a status with its headers, or "drop" for no answer, or "cut" for half of one.
+    """
+    seen = []
+
+    class Proxy(http.server.BaseHTTPRequestHandler):
+        def answer(self):
+            seen.append(line := f"{self.command} {self.path} {self.headers.get('Range', '')}".strip())
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            at = next((at for at, (pattern, _) in enumerate(faults) if re.match(pattern, line)), None)
+            fault = None if at is None else faults.pop(at)[1]
+            if fault == "drop":
+                return
+            if isinstance(fault, tuple):
+                status, headers, data = *fault, b""
+            else:
+                with contextlib.closing(http.client.HTTPConnection(address)) as far:
+                    far.request(self.command, self.path, body, dict(self.headers))
+                    got = far.getresponse()
+                    status, headers, data = got.status, got.headers, got.read()
+            self.send_response_only(status)
+            for header in headers.items():
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(data[: len(data) // 2] if fault == "cut" else data)
+
+        do_GET = do_HEAD = do_POST = do_PUT = answer
+
+    with in_thread(http.server.ThreadingHTTPServer(("127.0.0.1", 0), Proxy)) as near:
+        yield near, seen
 
 
 def slow_link(address, bytes_a_second):

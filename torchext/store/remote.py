@@ -34,6 +34,8 @@ NODE_SILENCE = 30.0  # seconds without a byte, after which a transfer counts as 
 _COMMAND_PATIENCE = Patience(silent=120.0, total=6 * 3600.0)
 _SLOWEST_UPLOAD = 64_000  # bytes a second
 FRESH_SECONDS = 60.0  # an answer, good or bad, stands this long, so that a node's ranks ask once
+_PASSING_SECONDS = 5.0  # a failure that may pass stands only for the ranks that were waiting for it
+_LONGEST_PAUSE = 3600.0  # that a registry can ask for
 
 _log = logging.getLogger("torchext")
 
@@ -65,10 +67,22 @@ class _Answer:
     asked: float = 0.0
     version: str | None = None
     error: str | None = None
+    retry_after: float | None = None  # the error's
 
     @property
     def is_fresh(self) -> bool:
         return abs(time.time() - self.asked) < FRESH_SECONDS
+
+    @property
+    def pause(self) -> float:
+        """How long its error stands."""
+        if self.retry_after is None:
+            return FRESH_SECONDS
+        return min(max(self.retry_after, min(_PASSING_SECONDS, FRESH_SECONDS)), _LONGEST_PAUSE)
+
+    @property
+    def is_failing(self) -> bool:
+        return bool(self.error) and abs(time.time() - self.asked) < self.pause
 
 
 class _Mirror:
@@ -98,16 +112,17 @@ class _Mirror:
                 fd, _ = files.open_for_reading(directory.root / REMOTES / f"{self.key}.json")
                 with open(fd, "rb") as file:
                     answer = _Answer(**json.loads(file.read(1 << 16)))
-                answers.append(_Answer(float(answer.asked), answer.version, answer.error))
+                wait = None if answer.retry_after is None else float(answer.retry_after)
+                answers.append(_Answer(float(answer.asked), answer.version, answer.error, wait))
         return max(answers, key=lambda answer: answer.asked)
 
     def settled(self) -> Pack | None:
         """The pack, if there is no need to ask the remote. Raises a failure that is still fresh."""
         copy, answer = self.copy(), self.answer()
-        if copy and (self.source.is_pinned or answer.is_fresh):
+        if copy and (self.source.is_pinned or answer.is_fresh or answer.is_failing):
             return copy
-        if answer.is_fresh and answer.error:
-            raise PackError(str(answer.error), hint=f"it is asked again after {FRESH_SECONDS:g} s")
+        if answer.is_failing:
+            raise PackError(str(answer.error), hint=f"it is asked again after {answer.pause:.0f} s")
         return None
 
     def refresh(self, patience: Patience) -> Pack:
@@ -116,7 +131,7 @@ class _Mirror:
         try:
             fetched, version = self._download(known, patience)
         except TorchextError as error:
-            self._remember(_Answer(time.time(), known, str(error)))
+            self._remember(_Answer(time.time(), known, str(error), getattr(error, "retry_after", None)))
             raise
         self._remember(_Answer(time.time(), version))
         pack = fetched or copy

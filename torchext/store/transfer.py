@@ -44,7 +44,7 @@ def transfer(action: str, address: PackAddress, move: Move, patience: Patience, 
         is_late = action == "fetch" and time.monotonic() >= deadline
         hint = f"{settings.FETCH_TIMEOUT} sets that bound, in seconds" if is_late else None
         raise PackError(failure, evidence=[redact(cause, address.location)], hint=hint) from None
-    if isinstance(result, OSError):
+    if isinstance(result, OSError | TorchextError):
         raise result
     return result
 
@@ -75,7 +75,7 @@ def upload(file: Path, address: PackAddress, callback: Any) -> tuple[str | None,
     if reference := address.oci:
         from torchext.store import registry
 
-        return registry.push(reference, file)
+        return registry.push(reference, file, callback)
     system, path = _open(address.location)
     earlier = None
     with suppress(Exception):  # a writer may have no right to read
@@ -96,7 +96,10 @@ def _move(move: Move, address: PackAddress, failure: str) -> Any:
         return move(address, callback)
     except TorchextError as error:
         evidence = [redact(line, address.location) for line in (error.message, *error.evidence)]
-        raise type(error)(failure, evidence=evidence, hint=error.hint) from None
+        worded = type(error)(failure, evidence=evidence, hint=error.hint)
+        if isinstance(error, PackError) and isinstance(worded, PackError):
+            worded.retry_after = error.retry_after
+        return worded  # of one that is raised, only the words reach the parent
     except Exception as error:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             return OSError(error.errno, os.strerror(error.errno))
