@@ -28,7 +28,9 @@ def prebuild_ranks(script, nodes):
         "--nproc-per-node",
         "8",
     ]
-    return prebuild([*launcher, script], "mi300x")
+    built = prebuild([*launcher, script], "mi300x")
+    times = os.times()
+    return {**built, "cpu_seconds": times.user + times.system + times.children_user + times.children_system}
 
 
 def compile_each(model, archs):

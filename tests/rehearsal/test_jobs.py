@@ -135,6 +135,19 @@ def test_a_dynamic_graph_serves_a_first_input_where_the_build_says_so(tmp_path, 
     assert (done.returncode, "StrictMiss" in done.stderr) == ((0, False) if flags else (1, True)), done.stderr
 
 
+def test_lengths_that_differ_by_rank_cost_two_runs_and_the_pack_serves_another_rank(tmp_path):
+    script = [COMMANDS / "lengths.py", *(["ddp"] if tools.EXTENDED else [])]
+    flags = ["--json", "--arch", "mi300x", "-o", "job.pack", "--nnodes", 128]
+    report = json.loads(
+        RocmNode(tmp_path, []).torchext("build", *flags, "--", sys.executable, *script).stdout
+    )
+    assert report["runs"][0]["ranks"] == [0, 1023]
+    assert any("sizes differ by rank" in note for note in report["notes"])
+    strictly = ["run", "--json", "--pack", "job.pack", "--strict", "--", sys.executable, *script]
+    counts = json.loads(RocmNode(tmp_path, [MI300X]).torchext(*strictly, env={"RANK": 5}).stdout)["stats"]
+    assert (counts["details"], counts["graph_hits"] > 0) == ([], True)
+
+
 def test_the_example_trains_with_evaluation_and_a_short_last_batch():
     job = [sys.executable, tools.TESTS.parent / "examples/train.py"]
     assert build("--", *job)["graphs"] == 3

@@ -10,7 +10,7 @@ from torchext.hooks.enabling import enable
 from torchext.libraries import on_import
 from torchext.lookup.role import Role
 from torchext.patching import Patches
-from torchext.rehearsal import compiles
+from torchext.rehearsal import compiles, lengths
 from torchext.store import Store
 from torchext.workloads import ModelSource
 
@@ -20,6 +20,7 @@ def record(store: Store, codegen: Codegen, any_size: bool, role: Role) -> None:
 
     recording.record(Patches(), store, codegen)
     on_import.install_hooks(role, compiles.watch(role, any_size))
+    lengths.compare_with_other_ranks()
 
 
 def look_up(pack: str) -> None:
@@ -28,6 +29,7 @@ def look_up(pack: str) -> None:
     if triton_hook.active() is None:
         enable([pack], strict=True)  # raises the reason
     on_import.install_hooks(Role.VERIFY, compiles.watch(Role.VERIFY, any_size=False))
+    lengths.compare_with_other_ranks()
 
 
 def call_with_the_backend(workload: Callable[[Any], object]) -> None:

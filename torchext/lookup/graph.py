@@ -26,7 +26,9 @@ def compiled(request: Request, config: Mapping[str, Any], name: str | None) -> A
     with ddp.keeping_its_flag():
         if called and ddp.is_piece() and (request.role is Role.BUILD or request.server.tunes):
             # Torch can load no piece of DDP's whole while it traces. A frame needs it so, and does not trace.
-            recorded = replace(request, gm=copy.deepcopy(request.gm), before_compile=lambda: None)
+            recorded = replace(
+                request, gm=copy.deepcopy(request.gm), before_compile=lambda: None, original=request
+            )
             with ddp.as_whole_graph():
                 hand_over(recorded.gm, request.inputs, config, name, partial(look_up_graph, recorded))
         function = hand_over(request.gm, request.inputs, config, name, partial(look_up_graph, request))

@@ -10,7 +10,7 @@ from typing import Any
 from torchext.compiler.recipe import KernelConfigs
 from torchext.errors import BuildError, UnsupportedError
 from torchext.gpu.state import Barrier, Fetch, Group, Peer, Post
-from torchext.rehearsal import messages, ranks
+from torchext.rehearsal import lengths, messages, ranks
 from torchext.rehearsal.command import Call, Command
 from torchext.rehearsal.run import Run
 from torchext.sandbox import layers
@@ -36,6 +36,8 @@ class Cluster:
         self.peak = 0
         self.steps = command.steps
         self.groups: set[tuple[int, ...]] = set()
+        self._lengths = lengths.Lengths(any_size=command.any_size, is_bounded=not command.ranks)
+        self._widened: set[int] = set()
         self._last_compile = 0  # the step that it followed
         self._posts: dict[Any, list[Any]] = collections.defaultdict(list)
         self._taken = collections.Counter[Fetch]()
@@ -47,13 +49,17 @@ class Cluster:
 
     @property
     def omission(self) -> str | None:
-        """What it may have left out by being stopped."""
-        runs = self.runs.values()
-        if self.runs[0].served or not any(run.ending for run in runs):
-            return None
-        more = "an evaluation, a short last batch or other sizes"
-        more += ", and a second step needs more memory" if max(run.steps for run in runs) == 1 else ""
-        return f"the command was stopped; a longer run might add {more}"
+        """What it has left out for lengths that differ by rank, and may have by being stopped."""
+        runs, parts = self.runs.values(), []
+        if (function := self._lengths.differ_in) and not self.command.any_size:
+            parts += [
+                f"sizes differ by rank in {function}, so ranks start on dynamic graphs, as with --any-size"
+            ]
+        if not self.runs[0].served and any(run.ending for run in runs):
+            more = "an evaluation, a short last batch or other sizes"
+            more += ", and a second step needs more memory" if max(run.steps for run in runs) == 1 else ""
+            parts += [f"the command was stopped; a longer run might add {more}"]
+        return ". Also, ".join(parts) or None
 
     def close(self) -> None:
         for run in self.having("running"):
@@ -69,7 +75,7 @@ class Cluster:
         yield self.command.chosen_ranks(self.world.size if self.world else 1)
         if self.world:
             compiled = {rank: run.compiled for rank, run in self.runs.items()}
-            for chosen in ranks.explore(ranks.dimensions(self.world, self.groups), compiled):
+            for chosen in ranks.explore(ranks.dimensions(self.world, self.groups), compiled, self._widened):
                 yield chosen
                 compiled |= {rank: self.runs[rank].compiled for rank in chosen}
             if self._is_gate:  # and one that the build is unlikely to have traced
@@ -105,6 +111,14 @@ class Cluster:
                 self._compiled(
                     run, process, [*(each for each in entries if form_of(each[0]) == GRAPHS), *refusals]
                 )
+            case lengths.Meeting(signature):
+                with suppress(OSError):
+                    process.send(self._lengths.hints_for(run.rank, signature))
+            case lengths.Keeping(signature):
+                with suppress(OSError):
+                    process.send(self._lengths.keep(run.rank, signature))
+            case lengths.Widened():
+                self._widened.add(run.rank)
             case KernelConfigs():
                 self._compiled(run, process, [recipe.key for recipe in message.recipes])
             case messages.Kernel(key):

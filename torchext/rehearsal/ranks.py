@@ -24,12 +24,20 @@ def dimensions(world: World, groups: Iterable[tuple[int, ...]]) -> Box:
     return tuple(range(0, end, stride) for stride, end in itertools.pairwise(strides))[::-1]
 
 
-def explore(mesh: Box, compiled: Mapping[int, Set[object]]) -> Iterator[set[int]]:
-    """Yields ranks, and expects each in `compiled` when it is resumed. Rank 0 is there from the start."""
+def explore(
+    mesh: Box, compiled: Mapping[int, Set[object]], widened: Set[int] = frozenset()
+) -> Iterator[set[int]]:
+    """Yields ranks, and expects each in `compiled` when it is resumed. Rank 0 is there from the start.
+
+    Those in `widened` took a dynamic graph in place of a static one, which another of their kind may have.
+    """
 
     def is_alike(first: int, last: int) -> bool:
         # Rank 0 often does more than the others, such as evaluating.
-        return compiled[last] == compiled[first] or (first == 0 and compiled[last] <= compiled[0])
+        return compiled[last] == compiled[first] or any(
+            compiled[lesser] <= compiled[greater] and (greater == 0 or lesser in widened)
+            for lesser, greater in ((first, last), (last, first))
+        )
 
     yield {last := _corners(mesh)[1]}
     if is_alike(0, last):
