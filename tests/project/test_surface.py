@@ -27,12 +27,13 @@ FUNCTIONS = {
 CLASSES = ["BuildError", "FatKernel", "StrictMiss", "TorchextError", "UnsupportedError", "UsageError"]
 FIELDS = {
     BuildReport: "profiles targets codegen kernels graphs notes output cache seconds runs log "
-    "frames traced untimed",
+    "frames traced untimed modules",
     RunReport: "profile peak_memory memory world_size ranks steps ending requests refused skipped",
     Command: "words steps idle nnodes nproc_per_node gpus ranks any_size",
     KernelReport: "name key slices rejections",
     SliceReport: "size producer built",
-    Stats: "hits builds misses graph_hits graph_misses details frame_hits frame_misses frame_details",
+    Stats: "hits builds misses graph_hits graph_misses details frame_hits frame_misses frame_details "
+    "module_hits module_misses",
     Miss: "kind name reason detail",
     SourceOptions: "dtype batch_sizes seq_lens dynamic mode inference_mode train autocast optimizer decode "
     "model_class trust_remote_code options any_size",

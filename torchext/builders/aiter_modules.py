@@ -4,7 +4,6 @@ It would take whatever lies there later, with no look at a source or a flag. So 
 its own, with links to the modules that the image has prebuilt and to those from the store.
 """
 
-import functools
 import importlib
 import inspect
 import os
@@ -59,26 +58,32 @@ def _request(core: Any, given: dict[str, Any]) -> Request:
     return Request("AITER", given["md_name"], target, [*_files(given["srcs"])], flags, {}, folders, scripts)
 
 
+def _own_folder(patches: Patches, core: Any) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="aiter-", dir=journal.current()))
+    for library in Path(core.get_user_jit_dir()).glob("*.so"):
+        (folder / library.name).symlink_to(library.absolute())
+    patches.set(core, "get_user_jit_dir", lambda: str(folder))
+    if "AITER_JIT_DIR" in os.environ:
+        sys.path.insert(0, str(folder))
+        patches.on_undo(lambda: sys.path.remove(str(folder)))
+    else:
+        package = sys.modules[core.__package__]
+        patches.set(package, "__path__", [str(folder), *package.__path__])
+    return folder
+
+
 def patch(patches: Patches, core: Any, active: Active) -> None:
+    if active() is None or vars(core).get("AITER_REBUILD"):
+        return
     for name in ("CK_3RDPARTY_DIR", "AITER_META_DIR", "AITER_ROOT_DIR", "bd_dir", "get_gfx", "_jit_compile"):
         require(core, name)
-    prebuilt = Path(require(core, "get_user_jit_dir")())
-
-    @functools.cache
-    def own_folder() -> Path:
-        folder = Path(tempfile.mkdtemp(prefix="aiter-", dir=journal.current()))
-        for library in prebuilt.glob("*.so"):
-            (folder / library.name).symlink_to(library)
-        patches.set(core, "get_user_jit_dir", lambda: str(folder))
-        searched = sys.path if "AITER_JIT_DIR" in os.environ else sys.modules[core.__package__].__path__
-        searched.insert(0, str(folder))
-        return folder
+    folder = _own_folder(patches, core)
 
     def through_the_store(original: Any) -> Any:
         def build_module(*args: Any, **kwargs: Any) -> None:
             given = inspect.signature(original).bind(*args, **kwargs).arguments
             is_loaded_here = given["is_python_module"] and not given["is_standalone"]
-            if (server := active()) is None or not is_loaded_here or vars(core).get("AITER_REBUILD"):
+            if (server := active()) is None or not is_loaded_here:
                 original(*args, **kwargs)
                 return
             request, filename = _request(core, given), f"{given['md_name']}.so"
@@ -94,22 +99,10 @@ def patch(patches: Patches, core: Any, active: Active) -> None:
                 return scratch / filename
 
             library = server.look_up(request, build, Path(core.bd_dir), filename)
-            (link := own_folder() / f"{filename}.{os.getpid()}").symlink_to(library)
+            (link := folder / f"{filename}.{os.getpid()}").symlink_to(library)
             link.replace(link.with_name(filename))
             importlib.invalidate_caches()
 
         return build_module
 
-    def from_own_folder(original: Any) -> Any:
-        """A caller through ctypes takes the folder's name before it builds."""
-
-        def ctypes_call(*args: Any, **kwargs: Any) -> Any:
-            if active():
-                own_folder()
-            return original(*args, **kwargs)
-
-        return ctypes_call
-
     patches.wrap(core, "build_module", through_the_store, needs=_NEEDS)
-    if hasattr(core, "_ctypes_call"):
-        patches.wrap(core, "_ctypes_call", from_own_folder)

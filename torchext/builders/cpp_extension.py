@@ -76,6 +76,8 @@ def patch(patches: Patches, module: Any, active: Active) -> None:
                 given["with_cuda"] = any(map(module._is_cuda_file, given["sources"]))
             request, folder = _versioned(_request(given)), Path(given["build_directory"]).absolute()
             filename = request.name if given["is_standalone"] else f"{request.name}.so"
+            if (folder / "build.ninja").exists() and not (server.is_rehearsal or server.knows(request)):
+                return original(*args, **kwargs)  # the image may have prebuilt it, which ninja will tell
 
             def build(scratch: Path) -> Path:
                 with Patches() as afresh:

@@ -74,6 +74,7 @@ def serve(patches: Patches, server: "KernelServer") -> None:
     _install(patches)
     _servers.append(server)
     patches.on_undo(lambda: _servers.remove(server))
+    builders.install(patches, modules)
 
 
 def _install(patches: Patches) -> None:
@@ -93,7 +94,6 @@ def _install(patches: Patches) -> None:
                 warn_once(f"{needs.EVERY_CONFIG.without}: {error.message}", error.message)
             if error := _attempt(winners.patch, ours):
                 warn_once(f"{needs.TRITON_WINNERS.without}: {error.message}", error.message)
-            builders.install(ours, modules)
             _installed = ours.keep()
     patches.on_undo(_uninstall_if_unused)
 

@@ -57,6 +57,9 @@ class ModuleServer:
                 os.fchmod(file.fileno(), os.fstat(file.fileno()).st_mode | 0o111)
         return path
 
+    def knows(self, request: Request) -> bool:
+        return any(self.store.keys(request.kind, request.prefix))
+
     def find(self, request: Request) -> bytes | None:
         """Counts a hit or a miss. Under `strict` a miss raises."""
         found, name = self._search(request), request.shown

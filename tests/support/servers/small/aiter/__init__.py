@@ -1,0 +1,5 @@
+from aiter.jit.core import compile_ops
+
+
+@compile_ops(through_ctypes=True)
+def padded(rows) -> int: ...

@@ -1,0 +1,1 @@
+int padded(int rows) { return (rows + STEP - 1) / STEP * STEP; }
