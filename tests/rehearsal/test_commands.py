@@ -108,6 +108,25 @@ def test_a_job_that_lacks_gpus_is_told_of_the_flag(attempt):
     assert "compiled nothing" in attempt(sys.executable, "-c", code, gpus=2)
 
 
+GUESSING = """
+import torch
+weight = torch.nn.Parameter(torch.randn(8, device="cuda"))
+optimizer, double = torch.optim.SGD([weight]), torch.compile(lambda x: x * 2)
+double(weight.detach())
+optimizer.step()
+print(1 / weight.sum().item())
+"""
+
+
+@pytest.mark.slow
+def test_a_job_that_dies_of_a_guess_is_told_where_to_stop(attempt, tmp_path):
+    said = attempt(sys.executable, "-c", GUESSING, codegen="triton")
+    assert said.endswith("hint: values are guessed there; if that is the cause, --steps 1 stops before it")
+    assert (
+        prebuild([sys.executable, "-c", GUESSING], "mi300x", codegen="triton", steps=1, log="log").graphs == 1
+    )
+
+
 def test_a_command_that_waits_for_ever_is_ended_with_its_daemons(attempt):
     said = attempt("sh", "-c", "setsid sleep 999 & echo $!; wait", idle=0.05)
     assert "nothing new was compiled for 0.75 s" in said

@@ -34,6 +34,7 @@ from torchext.store.writing import output_path
 from torchext.targets import Profile
 from torchext.workloads import SourceOptions, parse_source
 
+_SOURCES = "file.py:factory, module:factory, hf:NAME, an .ll file, a cache or a pack"
 _NOTES_SHOWN = 20
 _KERNELS_SHOWN = 10
 _LISTED = 3
@@ -47,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "source",
         metavar="SOURCE",
         nargs="?",
-        help="file.py:factory, module:factory, hf:NAME, an .ll file, a cache or a pack",
+        help=_SOURCES,
     )
     add(
         "--arch", action="append", metavar="LIST", help="GPUs, targets or profile files, such as mi250,mi300x"
@@ -124,7 +125,7 @@ def _source(args: argparse.Namespace) -> Source:
     is_store = "://" in name or (path.exists() and path.suffix != ".py")
     if not (is_ir or is_store):
         if ":" not in name and path.suffix != ".py":
-            raise UsageError(f"there is no file or directory {name}", hint="torchext build --help")
+            raise UsageError(f"there is no file or directory {name}", hint=f"a SOURCE is {_SOURCES}")
         return parse_source(name, options)
     if options != SourceOptions.parse():
         raise UsageError(f"{path.name} is not a model, so the flags that say how to call one do not apply")

@@ -1,16 +1,17 @@
 """Notes on the values that a program read from a virtual GPU, and which of them a report spells out."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from traceback import FrameSummary
 
 _STEERING = "depends on a tensor's values; only the path for zeros is prebuilt"
 _PASSING = "got zeros for a tensor's floats, outside compiled code"
 
 
-def note_on_read(place: str, stack: Iterable[FrameSummary], gives_floats: bool) -> str:
+def note_on_read(place: str, stack: Sequence[FrameSummary], gives_floats: bool) -> str:
     """Conditions, integers and shapes choose what runs, and a graph may hold what a compiled call reads."""
     is_compiled = any(frame.name == "compile_wrapper" for frame in stack)
-    return f"{place} {_PASSING if gives_floats and not is_compiled else _STEERING}"
+    is_saved = any(frame.filename.endswith("/torch/serialization.py") for frame in stack)  # it reads bytes
+    return f"{place} {_PASSING if (gives_floats or is_saved) and not is_compiled else _STEERING}"
 
 
 def is_read(note: str) -> bool:
