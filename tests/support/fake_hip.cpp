@@ -390,6 +390,7 @@ hipError_t hipStreamQuery(hipStream_t) WITH_GPU(0)
 hipError_t hipStreamWaitEvent(hipStream_t, hipEvent_t, unsigned) WITH_GPU(0)
 
 hipError_t hipEventCreateWithFlags(hipEvent_t* event, unsigned) WITH_GPU(*event = reinterpret_cast<hipEvent_t>(1))
+hipError_t hipEventCreate(hipEvent_t* event) { return hipEventCreateWithFlags(event, 0); }
 hipError_t hipEventRecord(hipEvent_t, hipStream_t) WITH_GPU(0)
 hipError_t hipEventRecordWithFlags(hipEvent_t, hipStream_t, unsigned) WITH_GPU(0)
 hipError_t hipEventQuery(hipEvent_t) WITH_GPU(0)
