@@ -20,6 +20,7 @@ _ADAPTERS = {
     "aiter.jit.core": "aiter_modules",
     "csrc.cpp_itfs.utils": "aiter_templates",
     "flydsl.compiler.jit_function": "flydsl",
+    "sglang.kernels.jit.utils.compile.loader": "sglang",
 }
 _installed: list[Active] = []
 
