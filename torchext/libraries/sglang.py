@@ -1,13 +1,14 @@
 """What SGLang needs beyond the virtual GPU. It compiles through plain `torch.compile`, which is served."""
 
+import inspect
 import socket
+from functools import partial
 from typing import Any
 
 from torchext.gpu import memory
 from torchext.gpu.stand_ins import untraced
-from torchext.gpu.state import VirtualGpu
-from torchext.job.misses import Miss, Reason
-from torchext.libraries.server import Server, change_arguments, leave_rccl_alone, share_one_node
+from torchext.libraries.server import Server, change_arguments, leave_rccl_alone
+from torchext.needs import private
 from torchext.patching import Patches
 from torchext.rehearsal import variants
 
@@ -21,11 +22,14 @@ _ARGUMENTS: dict[str, Any] = {
     **dict.fromkeys(("nccl_port", "kv_events_config")),
     **dict.fromkeys(("enable_http2", "enable_ssl_refresh", "enable_trace", "grpc_mode"), False),
 }
+_BATCH = 24  # what the sampler's kernels are tuned for
 
 
 def _listen_privately(patches: Patches, module: Any) -> None:
     def changing(create: Any) -> Any:
         def from_cli_args(parsed: Any) -> Any:
+            if getattr(parsed, "nnodes", 1) > 1:
+                raise SystemExit("torchext: SGLang is prebuilt only for one node; record a run of this one")
             with socket.create_server(("127.0.0.1", 0)) as free:  # it sends a request to itself
                 changes = {**_ARGUMENTS, "port": free.getsockname()[1]}
             change_arguments(parsed, changes)
@@ -34,6 +38,13 @@ def _listen_privately(patches: Patches, module: Any) -> None:
         return staticmethod(from_cli_args)
 
     patches.wrap(module.ServerArgs, "from_cli_args", changing)
+
+
+def _share_one_node(patches: Patches, module: Any) -> None:
+    def in_the_same_node_as(group: Any, source_rank: int = 0) -> list[bool]:
+        return [True] * int(group.size() if hasattr(group, "size") else group.world_size)
+
+    patches.set(module, "in_the_same_node_as", in_the_same_node_as)
 
 
 class _HipModule:
@@ -48,20 +59,8 @@ class _HipModule:
         return untraced(launch)
 
 
-def _build_no_hip_modules(patches: Patches, module: Any) -> None:
-    """SGLang builds some kernels with hipcc at their first use, and has a cache of its own for those."""
-
-    def counting(find: Any) -> Any:
-        def call(*, spec: Any, scope: Any) -> Any:
-            if find(spec=spec, scope=scope) is None:
-                detail = "SGLang builds it with hipcc, unless its own cache has it; a pack holds none"
-                Miss("kernel", spec.module_name, Reason.COMPILED_ON_THE_NODE, detail).count()
-                VirtualGpu.current.note("SGLang's own HIP modules are not in the pack")
-            return scope
-
-        return call
-
-    patches.wrap(module, "_find_prebuilt", counting, needs=["spec", "scope"])
+def _load_no_hip_modules(patches: Patches, module: Any) -> None:
+    """They are built and stored, but their code would follow a virtual tensor's address."""
     patches.set(module, "_load", _HipModule)
 
 
@@ -79,16 +78,45 @@ def _vary_the_kv_cache(patches: Patches, module: Any) -> None:
     patches.wrap(module.ModelRunner, "alloc_memory_pool", naming)
 
 
+def _trace_in_each_order(name: str, patches: Patches, module: Any) -> None:
+    """Dynamo ties equal sizes until it has seen them vary, so a node's first batches decide its graphs."""
+
+    def varying(compiled: Any) -> Any:
+        code, pgo, seen = inspect.unwrap(compiled).__code__, private("_dynamo.pgo"), set()
+
+        def call(*tensors: Any) -> Any:
+            if (dtypes := tuple(each.dtype for each in tensors)) not in seen:
+                seen.add(dtypes)
+                for batches in ((_BATCH, 1), (1, _BATCH)):
+                    private("_dynamo.eval_frame").reset_code(code)
+                    pgo.get_code_state().pop(pgo.CodeId.make(code), None)
+                    for rows in batches:
+                        compiled(*(each.new_zeros(rows, *each.shape[1:]) for each in tensors))
+            return compiled(*tensors)
+
+        return call
+
+    patches.wrap(module, name, varying)
+
+
 SERVER = Server(
     "sglang",
     variables={"SGLANG_HOST_IP": "127.0.0.1"},
-    options=[{"min_tokens": 2, "stop_token_ids": [5]}, {"regex": "[\\s\\S]*"}, {"echo": True, "logprobs": 2}],
+    options=[
+        {"min_tokens": 2, "stop_token_ids": [5]},
+        {"regex": "[\\s\\S]*"},
+        *({"echo": True, "logprobs": count} for count in range(10)),  # each up to 8 has its own kernel
+    ],
     readers=["srt/managers/", "srt/layers/logprob_processor.py", "srt/utils/device.py"],
     patches={
         "srt.server_args": _listen_privately,
-        "kernels.jit.utils.compile.loader": _build_no_hip_modules,
-        "srt.distributed.parallel_state": share_one_node,
+        "kernels.jit.utils.compile.loader": _load_no_hip_modules,
+        "srt.distributed.parallel_state": _share_one_node,
         "srt.distributed.device_communicators.pynccl": leave_rccl_alone,
     },
-    patches_for_builds={"srt.model_executor.model_runner": _vary_the_kv_cache},
+    patches_for_builds={
+        "srt.model_executor.model_runner": _vary_the_kv_cache,
+        "srt.layers.sampler": partial(_trace_in_each_order, "multinomial_with_seed"),
+        "srt.sampling.penalties": partial(_trace_in_each_order, "apply_scaling_penalties"),
+    },
 )

@@ -4,6 +4,7 @@ import ctypes
 import importlib.util
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -34,7 +35,12 @@ sys.meta_path.insert(0, Finder())
 if os.environ.get("FAKE_HIP_DEVICES"):
     from torchext._imports import when_imported
 
-    when_imported("vllm.v1.worker.gpu_worker", lambda: importlib.import_module("support.servers.on_node"))
+    for theirs, ours in {
+        "torch": "loopback",
+        "vllm.v1.worker.gpu_worker": "vllm_on_node",
+        "sglang.srt.model_executor.model_runner": "sglang_on_node",
+    }.items():
+        when_imported(theirs, partial(importlib.import_module, f"support.servers.{ours}"))
 
 
 class Aiter:
