@@ -2,7 +2,9 @@
 
 import functools
 import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from importlib.util import find_spec
 
 import pytest
@@ -16,6 +18,8 @@ COMPILED = ("Dynamo bytecode transform", "Compiling a graph")  # in vLLM's log
 GPUS = {"mi250": MI250, "mi300x": MI300X, "mi355x": MI355X}
 # The builds' KV cache is under 2 GiB on an MI250, and over it on the others. The nodes' is on the other side.
 BUILT_WITH = ["--gpu-memory-utilization", 0.025]
+SMALL = ("--max-num-seqs", 64, "--max-num-batched-tokens", 512, "--cudagraph-capture-sizes", 1, 4)
+SMALL += ("--jit-monitor-mode", "error")
 KV_BYTES = {"mi250": 4_400_000_000, "mi300x": 300_000_000, "mi355x": 300_000_000}
 
 
@@ -76,7 +80,7 @@ def test_a_server_starts_and_answers_without_compiling(builder, build, tmp_path,
     def on_node(name):
         gpu = GPUS[name]._replace(target_id=GPUS[name].target_id.replace("xnack-", "xnack+"))
         arguments = [elsewhere, *flags, "--kv-cache-memory-bytes", KV_BYTES[name]]
-        variables = {"VLLM_LOOPBACK_IP": "127.0.0.1", "VLLM_ENGINE_READY_TIMEOUT_S": 999}
+        variables = {"VLLM_ENGINE_READY_TIMEOUT_S": 999}
         plan = functools.partial(traffic.for_the_gate, [{"prompt_logprobs": 3}], seed=gpu.compute_units)
         with serving(
             machine(tmp_path, [gpu] * ranks), ["--pack", pack, "--strict"], arguments, variables
@@ -89,6 +93,67 @@ def test_a_server_starts_and_answers_without_compiling(builder, build, tmp_path,
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(on_node, gpus.split(",")))
+
+
+def passes_the_gate(builder, pack, command, ranks):
+    [start] = torchext(builder, "verify", pack, *command)["starts"]
+    assert (start["details"], start["graph_hits"], start["run"]["requests"]) == ([], ranks, 50)
+
+
+def answers_without_compiling(tmp_path, pack, *nodes, inputs=()):
+    """Each of `nodes` is the arguments of a node with one GPU. The last takes the requests."""
+    with ExitStack() as stack:
+        runner, patience = ["--pack", pack, "--strict"], {"VLLM_ENGINE_READY_TIMEOUT_S": 999}
+        servers = [
+            stack.enter_context(serving(machine(tmp_path, [MI300X]), runner, [*each, *BUILT_WITH], patience))
+            for each in nodes
+        ]
+        plan = functools.partial(traffic.for_the_gate, [], seed=304, inputs=inputs)
+        answers = traffic.exchange(servers[-1].port, plan) if servers[-1].seconds else []
+        codes = [response.status_code for _, response in answers]
+    assert codes == [200] * 50, [server.log for server in servers]
+    for stats in (server.stats for server in servers):
+        assert (stats["details"], stats["builds"], stats["graph_hits"]) == ([], 0, 1)
+
+
+def test_requests_bring_adapters_and_images(builder, build, tmp_path):
+    from support.servers import models
+
+    flags = (*SMALL, "--enable-lora", "--max-loras", 2, "--limit-mm-per-prompt.video", 0)
+    pack, command, built = build("seeing", "mi300x", *flags)
+    assert built["runs"][0]["ending"].endswith("adapter, images")
+    assert {"_lora_expand_kernel", "_bilinear_pos_embed_kernel"} <= {
+        each["name"] for each in built["kernels"]
+    }
+    passes_the_gate(builder, pack, command, 1)
+
+    weights = model("seeing", tmp_path / "model", weights=True)
+    arguments = [weights, *flags, "--lora-modules", f"mine={models.save_adapter(weights, tmp_path / 'lora')}"]
+    answers_without_compiling(tmp_path, pack, arguments, inputs=[{"adapter": "mine"}, {"images": 2}])
+
+
+@pytest.mark.parametrize(
+    ("kind", "shared", "second"),
+    [
+        ("llama", "--tensor-parallel-size 2 --nnodes 2 --master-port {}", "--node-rank 1"),
+        (
+            "experts",
+            "--data-parallel-size 2 --data-parallel-size-local 1 --enable-expert-parallel"
+            " --data-parallel-address 127.0.0.1 --data-parallel-rpc-port {}",
+            "--data-parallel-start-rank 1",
+        ),
+    ],
+)
+def test_one_nodes_command_builds_for_all_nodes(builder, build, tmp_path, kind, shared, second):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        head = (*SMALL, *shared.format(free.getsockname()[1]).split())
+    other = (*head, *second.split(), "--headless")
+    pack, command, built = build(kind, "mi300x", *other)
+    assert (built["graphs"], built["runs"][0]["world_size"]) == (2, 2)
+    passes_the_gate(builder, pack, command, 2)
+
+    weights = model(kind, tmp_path / "model", weights=True)
+    answers_without_compiling(tmp_path, pack, [weights, *other], [weights, *head, "--api-server-count", 1])
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,6 @@ def test_the_report_says_what_was_exercised_and_what_could_not_be_answered(built
     assert "56 tokens" in run["ending"] and "logprobs" in run["ending"]
     for words in (
         "small::reduce has no fake implementation",
-        "Triton kernels inside aiter::norm may be missing",
         "only its kernels are served: vllm.compilation.decorators._try_load_aot_compiled_fn does not exist",
         "the server refused a request with bad_words",
     ):
@@ -56,8 +55,7 @@ def test_other_requests_and_a_kv_cache_over_2_gib_compile_nothing(machine, built
     node, home = machine
     done = node.torchext("verify", home / "pack", "--json", "--", home / "vllm", 40000, check=False)
     [start], problems = (json.loads(done.stdout)[part] for part in ("starts", "problems"))
-    missed = [(each["name"], each["reason"]) for each in start["details"]]
-    assert (missed, start["hits"] > 2) == ([("norm", "compiled on the node")], True)  # AITER's, by hipcc
+    assert (start["details"], start["hits"] > 2, start["module_hits"]) == ([], True, 1)  # AITER's
     assert "1 graph(s) that could not be stored" in problems[0]  # as this release's are not
 
 
@@ -79,3 +77,11 @@ def test_requests_fit_the_model_and_the_gates_are_its_own(longest):
     )
     assert {1, longest} <= {each.length for each in for_a_build}
     assert sum(each not in for_a_build for each in for_the_gate) > 40
+
+
+@pytest.mark.parametrize("plan", [traffic.for_a_build, traffic.for_the_gate])
+def test_requests_bring_each_adapter_and_count_of_images_that_the_server_allows(plan):
+    inputs = [{"adapter": "a"}, {"adapter": "b"}, {"images": 1}, {"images": 2}]
+    requests = [request for together in plan([], 504, inputs=inputs) for request in together]
+    for options in inputs:
+        assert len({each.length for each in requests if options.items() <= each.options.items()}) >= 3

@@ -29,6 +29,7 @@ class Server:
     readers: Sequence[str]  # its files that read sampled tokens, only to pass them on
     patches: Mapping[str, Patch]  # by module
     patches_for_builds: Mapping[str, Patch]
+    inputs: Sequence[traffic.Options] = ()  # adapters and images, known once it has read its command
 
     def install(self, patches: Patches, role: Role) -> None:
         """In each process of a command, once it has imported the package."""
@@ -37,7 +38,7 @@ class Server:
         home = sys.modules[self.package].__path__[0]
         VirtualGpu.current.readers += tuple(os.path.join(home, each) for each in self.readers)
         device.offer(patches, DEVICE_COUNT)
-        traffic.drive(patches, role, self.options)
+        traffic.drive(patches, role, self.options, self.inputs)
         wanted = [*self.patches.items()]
         if role is Role.BUILD:
             variants.record(patches)
@@ -55,20 +56,8 @@ class Server:
 
 def change_arguments(parsed: Namespace, changes: Mapping[str, Any]) -> None:
     """For a server's command line. From here on, the build waits for it to answer."""
-    if getattr(parsed, "headless", False) or getattr(parsed, "nnodes", 1) > 1:
-        raise SystemExit("torchext: only a server on one node can be prebuilt; record a run of this one")
     vars(parsed).update({name: value for name, value in changes.items() if name in parsed})
     send(messages.Serving())
-
-
-# SGLang's distributed code comes from vLLM's, so these two serve both.
-
-
-def share_one_node(patches: Patches, module: Any) -> None:
-    def in_the_same_node_as(group: Any, source_rank: int = 0) -> list[bool]:
-        return [True] * int(group.size() if hasattr(group, "size") else group.world_size)
-
-    patches.set(module, "in_the_same_node_as", in_the_same_node_as)
 
 
 def leave_rccl_alone(patches: Patches, module: Any) -> None:

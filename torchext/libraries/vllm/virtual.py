@@ -12,7 +12,8 @@ from torchext.gpu import memory
 from torchext.gpu.operators import replace
 from torchext.gpu.stand_ins import nothing, untraced
 from torchext.libraries import traffic
-from torchext.libraries.server import Server, change_arguments, leave_rccl_alone, share_one_node
+from torchext.libraries.server import Server, change_arguments, leave_rccl_alone
+from torchext.libraries.vllm import inputs, nodes
 from torchext.patching import Patches
 from torchext.rehearsal import variants
 
@@ -34,6 +35,8 @@ def _listen_privately(patches: Patches, module: Any) -> None:
             parsed = parse(*args, **kwargs)
             if {"model", "api_server_count"} <= vars(parsed).keys():
                 change_arguments(parsed, _ARGUMENTS)
+                nodes.gather(parsed)
+                inputs.add_adapters(parsed)
             return parsed
 
         return parse_args
@@ -45,9 +48,9 @@ def _load_no_weights(patches: Patches, module: Any) -> None:
     def changing(create: Any) -> Any:
         def create_engine_config(arguments: Any, *args: Any, **kwargs: Any) -> Any:
             arguments.load_format, arguments.model_loader_extra_config = "dummy", {}
-            if arguments.distributed_executor_backend == "ray":
-                arguments.distributed_executor_backend = "mp"
-            return create(arguments, *args, **kwargs)
+            nodes.gather(arguments)
+            inputs.add_images(config := create(arguments, *args, **kwargs))
+            return config
 
         return create_engine_config
 
@@ -152,12 +155,21 @@ SERVER = Server(
         {"structured_outputs": {"regex": "[\\s\\S]*"}},
         *({"prompt_logprobs": count} for count in (0, 1, 2, 4, 5, 8, 15, 16, 20)),
     ],
-    readers=["v1/outputs.py", "v1/worker/gpu/async_utils.py", "v1/worker/gpu_model_runner.py"],
+    readers=[
+        *("v1/outputs.py", "v1/worker/gpu/async_utils.py", "v1/worker/gpu_model_runner.py"),
+        "lora/ops/triton_ops/lora_kernel_metadata.py",  # a guess there means an adapter, so none is missed
+    ],
     patches={
         "utils.argparse_utils": _listen_privately,
         "engine.arg_utils": _load_no_weights,
         "_custom_ops": _answer_views,
-        "distributed.parallel_state": share_one_node,
+        "distributed.parallel_state": nodes.find_neighbours,
+        "distributed.utils": nodes.meet_privately,
+        "config.parallel": nodes.place_replicas,
+        "v1.worker.dp_utils": nodes.assume_equal_batches,
+        "v1.worker.gpu_worker": nodes.number_ranks_apart,
+        f"{_COMMUNICATORS}.cuda_communicator": nodes.exchange_no_tokens,
+        "lora.worker_manager": inputs.load_no_adapters,
         f"{_COMMUNICATORS}.pynccl": leave_rccl_alone,
         f"{_COMMUNICATORS}.custom_all_reduce": partial(_switch_off, "custom_ar"),
         f"{_COMMUNICATORS}.quick_all_reduce": partial(_switch_off, "quick_ar"),
@@ -165,4 +177,5 @@ SERVER = Server(
         "v1.worker.gpu.model_runner": _sample_one_token,
     },
     patches_for_builds={"v1.worker.gpu_worker": _vary_sizes},
+    inputs=inputs.ALLOWED,
 )
