@@ -35,7 +35,7 @@ def started_on_both(directory, *job):
 def test_aiters_libraries_are_launched_from_a_pack(tmp_path):
     for done, kernels in started_on_both(tmp_path, COMMANDS / "with_aiter.py"):
         assert (json.loads(done.stdout)["rows"], "modules: 6 hit, 0 missed" in done.stderr) == (32, True)
-        assert all(name in kernels for name in ("topksoftmax", "Sigmoid", "TopKRenorm", "MoeSorting"))
+        assert all(name in kernels for name in ("topksoftmax", "unary_operator", "TopKRenorm", "MoeSorting"))
 
 
 @pytest.mark.skipif(not find_spec("flydsl"), reason="needs FlyDSL")
