@@ -1,6 +1,7 @@
 """It needs what tests/extended/test_aiter.py does."""
 
 import json
+import os
 import sys
 from importlib.util import find_spec
 
@@ -29,7 +30,8 @@ def test_aiters_libraries_until_ready(race, results, tmp_path):
         node = without_compilers(RocmNode(tmp_path, [MI300X]))
         return start(node, TORCHEXT_ENABLE=1, TORCHEXT_PACKS=pack, TORCHEXT_STRICT=1)
 
-    cold = start(warm)
+    before, cold, after = os.times(), start(warm), os.times()
     samples = race({"pack": from_the_pack, "warm": lambda: start(warm)})
     results.compare("AITER's libraries until ready", "its own warm folder", *samples.values(), 1 / 1.2)
-    results.note("AITER's libraries, cold and once", Seconds=cold["seconds"])
+    busy = sum(after[2:4]) - sum(before[2:4])
+    results.note("AITER's libraries, cold and once", Seconds=cold["seconds"], CPU_seconds=busy)

@@ -85,3 +85,10 @@ DIR* opendir(const char* path) {
   note('l', listing, AT_FDCWD, path);
   return listing;
 }
+
+// clang gives its output its name at the end.
+int rename(const char* from, const char* to) {
+  int failed = NEXT(rename)(from, to);
+  note('w', !failed, AT_FDCWD, to);
+  return failed;
+}

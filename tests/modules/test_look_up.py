@@ -113,6 +113,20 @@ def test_a_change_to_a_file_misses_by_its_name_and_both_versions_are_kept(projec
     assert factor_of(project.load(strict=True)) == 2
 
 
+def test_an_object_that_is_left_beside_its_source_is_no_input(project):
+    request, beside = project.request(), project.root / "src/factor.o"
+
+    def build(scratch):
+        subprocess.run(
+            ["clang-22", "-c", *request.flags["cflags"], *request.sources, "-o", beside], check=True
+        )
+        return project.build(replace(request, sources=[beside]))(scratch)
+
+    project.load(build=build)
+    beside.unlink()
+    assert factor_of(project.load(strict=True)) == 2
+
+
 def test_a_flag_or_a_variable_of_hipccs_misses_by_its_name(project, monkeypatch):
     project.load("-O2", "-DBLOCK=64")
     assert project.miss("-O2", "-DBLOCK=128") == (
@@ -188,10 +202,17 @@ def test_a_build_that_was_not_seen_or_whose_header_changed_meanwhile_is_used_but
         subprocess.run(["touch", project.root / "second/factor.h"], env={}, check=True)
         return library
 
+    def with_a_memory(scratch):
+        subprocess.run(f"cat {project.root}/src/seen; echo more >> {project.root}/src/seen", shell=True)
+        return project.build(project.request())(scratch)
+
     notes = []
-    for build in (lambda scratch: built, edited_meanwhile):
+    (project.root / "src/seen").touch()
+    for build in (lambda scratch: built, edited_meanwhile, with_a_memory):
         assert factor_of(project.load(build=build, note=notes.append)) == 2
-    assert ("not seen" in notes[0], "factor.h changed" in notes[1], project.cache.kinds()) == (True, True, [])
+    for note, why in zip(notes, ["not seen", "factor.h changed", "seen changed"], strict=True):
+        assert why in note
+    assert project.cache.kinds() == []
 
 
 def test_a_failed_compile_shows_its_first_error_and_leaves_nothing(project):

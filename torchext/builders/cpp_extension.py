@@ -3,6 +3,7 @@
 import inspect
 import os
 import re
+import shlex
 import shutil
 from collections import defaultdict
 from contextlib import suppress
@@ -19,29 +20,36 @@ from torchext.modules.request import SEARCH_FLAG, Request
 from torchext.needs import private
 from torchext.patching import Patches
 from torchext.store.entry import ANY
+from torchext.targets import TARGETS
 
-_NAMES_ITS_GPUS = re.compile(r"amdgpu-target|offload-arch")
+_NAMED_GPUS = re.compile(r"(?:amdgpu-target|offload-arch)=(\S+)")
 _versions: dict[str, list[str]] = defaultdict(list)  # the requests that this process has made under a name
 
 
-def _request(given: dict[str, Any]) -> Request:
-    def from_the_build_directory(flag: re.Match[str]) -> str:
-        return flag[0] if flag[1] == "-include" else flag[1] + os.path.join(home, flag[2])
+def _anchored(flags: list[str] | None, home: str) -> list[str]:
+    """A relative path starts in torch's build directory, and the module is built in another."""
 
-    home = os.path.abspath(given["build_directory"])
-    for name in [name for name in given if name.endswith("flags")]:  # it is built in another
-        given[name] = [SEARCH_FLAG.sub(from_the_build_directory, flag) for flag in given[name] or ()]
+    def anchor(flag: re.Match[str]) -> str:
+        is_relative = flag[1] != "-include" and re.match(r"[\w.]", flag[2])
+        return flag[1] + shlex.quote(os.path.join(home, flag[2])) if is_relative else flag[0]
+
+    anchored = SEARCH_FLAG.sub(anchor, text := " ".join(flags or ()))
+    return [*(flags or ())] if anchored == text else [anchored]
+
+
+def _gpus(flags: list[str]) -> list[str]:
+    """Where they are named, torch does not ask the device, and a program may count on that to fork later."""
+    named = _NAMED_GPUS.findall(" ".join(flags)) or re.findall(r"[^; ]+", os.getenv("PYTORCH_ROCM_ARCH", ""))
+    asked = fleet.local_profiles() if not named or "native" in named else ()
+    return sorted({*named, *(each.target for each in asked)} - {"native"})
+
+
+def _request(given: dict[str, Any], gpus: list[str]) -> Request:
     flags = {name: words for name, words in given.items() if name.endswith("flags")}
     folders = [*map(os.path.abspath, given["extra_include_paths"] or ())]
-    flags["extra_include_paths"] = [len(folders)]
-    flags["options"] = [name for name in ("with_cuda", "is_python_module", "is_standalone") if given[name]]
-    # Where the GPUs are named, torch does not ask the device, and a program may count on that to fork later.
-    if given["with_cuda"] and (archs := os.environ.get("PYTORCH_ROCM_ARCH")):
-        flags["PYTORCH_ROCM_ARCH"] = [archs]
-    follows_the_gpu = given["with_cuda"] and not (archs or _NAMES_ITS_GPUS.search(str(flags)))
-    targets = {each.target for each in fleet.local_profiles()} if follows_the_gpu else set()
-    flags["GPUs"] = sorted(targets) if len(targets) > 1 else []
-    target = targets.pop() if len(targets) == 1 else ANY
+    options = [name for name in ("with_cuda", "is_python_module", "is_standalone") if given[name]]
+    flags |= {"GPUs": gpus, "options": [*options, f"extra_include_paths={len(folders)}"]}
+    target = processor if len(gpus) == 1 and (processor := gpus[0].partition(":")[0]) in TARGETS else ANY
     return Request("torch", given["name"], target, [*map(str, given["sources"])], flags, folders=folders)
 
 
@@ -74,7 +82,10 @@ def patch(patches: Patches, module: Any, active: Active) -> None:
                 return original(*args, **kwargs)
             if given["with_cuda"] is None:
                 given["with_cuda"] = any(map(module._is_cuda_file, given["sources"]))
-            request, folder = _versioned(_request(given)), Path(given["build_directory"]).absolute()
+            folder = Path(given["build_directory"]).absolute()
+            given |= {name: _anchored(given[name], str(folder)) for name in given if name.endswith("flags")}
+            gpus = _gpus(given["extra_cflags"] + given["extra_cuda_cflags"]) if given["with_cuda"] else []
+            request = _versioned(_request(given, gpus))
             filename = request.name if given["is_standalone"] else f"{request.name}.so"
             if (folder / "build.ninja").exists() and not (server.is_rehearsal or server.knows(request)):
                 return original(*args, **kwargs)  # the image may have prebuilt it, which ninja will tell
@@ -85,9 +96,15 @@ def patch(patches: Patches, module: Any, active: Active) -> None:
                     afresh.set(module, "_import_module_from_library", lambda *_: None)
                     if given["with_cuda"]:  # or it would not read a header again
                         afresh.set(private("utils.hipify.hipify_python"), "HIPIFY_FINAL_RESULT", {})
-                    if request.target != ANY:
-                        afresh.set_variable("PYTORCH_ROCM_ARCH", request.target)
-                    original(**given | {"name": request.name, "build_directory": str(scratch)})
+                    afresh.set_variable("PYTORCH_ROCM_ARCH", ";".join(gpus) or None)
+                    named = " ".join(f"--offload-arch={gpu}" for gpu in gpus)  # a build has no GPU to ask
+                    flags = [
+                        flag.replace("--offload-arch=native", named) for flag in given["extra_cuda_cflags"]
+                    ]
+                    original(
+                        **given
+                        | {"extra_cuda_cflags": flags, "name": request.name, "build_directory": str(scratch)}
+                    )
                 return scratch / filename
 
             library = server.look_up(request, build, folder, filename)

@@ -50,8 +50,8 @@ class Places:
         return any(_within(path, folder) for folder in self._own)
 
     def _spellings(self) -> Iterator[tuple[str, str]]:
-        yield from self._folders.items()
-        yield from ((_PYTHONS, each) for each in self._imports)
+        spellings = (*self._folders.items(), *((_PYTHONS, each) for each in self._imports))
+        return ((label, folder) for label, folder in spellings if folder != "/" or is_own_name(f"{label}/"))
 
     def _home_of(self, package: str) -> str | None:
         """A package that is not installed has none."""

@@ -49,7 +49,7 @@ class Watch:
 
     def __init__(self, request: Request, scratch: Path) -> None:
         self._request, self._scratch = request, (str(scratch), os.path.realpath(scratch))
-        self._paths: dict[str, set[str]] = {"r": {*request.scripts}, "w": set(), "l": set(), "a": set()}
+        self._records = [f"r{path}" for path in request.scripts]  # see csrc/modules
         self._started = time.time_ns()
 
     @contextmanager
@@ -59,43 +59,46 @@ class Watch:
         def noting(original: Any) -> Any:
             def open_file(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
                 if threading.get_ident() == thread and not isinstance(file, int):
-                    self._paths["r" if "r" in mode else "w"].add(os.path.join(os.getcwd(), os.fsdecode(file)))
+                    path = os.path.join(os.getcwdb(), os.fsencode(file))
+                    appending.write(b"%c%s\0" % (b"r" if "r" in mode else b"w", path))
                 return original(file, mode, *args, **kwargs)
 
             return open_file
 
         thread = threading.get_ident()
         with tempfile.TemporaryDirectory(prefix="torchext-") as folder:
-            (log := Path(folder, "log")).touch()
+            log = Path(folder, "log")
             (library := Path(folder, _LIBRARY.name)).symlink_to(_LIBRARY)  # LD_PRELOAD cannot hold a space
             preload = f"{library} {os.environ.get('LD_PRELOAD', '')}"
-            with Patches() as patches:
+            with log.open("ab", 0) as appending, Patches() as patches:
                 for name, value in {**_AFRESH, IN_A_MODULES_BUILD: str(log), "LD_PRELOAD": preload}.items():
                     patches.set_variable(name, value)
                 for module in (builtins, io):
                     patches.wrap(module, "open", noting)
                 yield
-            records = {*os.fsdecode(log.read_bytes()).split("\0")} - {""}
-        for record in records:
-            self._paths[record[0]].add(record[1:])
+            self._records += dict.fromkeys(os.fsdecode(log.read_bytes()).split("\0")[:-1])
+
+    def _paths(self, letter: str) -> list[str]:
+        return [record[1:] for record in self._records if record[0] == letter]
 
     def reads(self) -> Reads:
         """Raises `Unwatched`."""
-        known, written = self._request.places, {*map(os.path.normpath, self._paths["w"])}
-        if not any(path.endswith(".h") for path in self._paths["r"] - written):  # even libc's would do
+        known, written = self._request.places, {*map(os.path.normpath, self._paths("w"))}
+        firsts = {os.path.normpath(each[1:]): each[0] for each in self._records[::-1] if each[0] in "rw"}
+        if not any(path.endswith(".h") for path in firsts.keys() - written):  # even libc's would do
             raise Unwatched("its compiler was not seen to read a header, as when it runs in another process")
 
         def matters(path: str) -> bool:
-            is_made = path.startswith(self._scratch) or os.path.normpath(path) in written
+            is_made = path.startswith(self._scratch) or firsts.get(os.path.normpath(path)) == "w"
             return not (is_made or _NO_INPUT.search(path))
 
-        names = {known.name(path): path for path in map(_source_of, self._paths["r"]) if matters(path)}
+        names = {known.name(path): path for path in map(_source_of, self._paths("r")) if matters(path)}
         files = {name: path for name, path in names.items() if _is_input(name, path)}
         for name, path in files.items():
             if self._started < os.stat(path).st_mtime_ns <= time.time_ns():
                 raise Unwatched(f"{places.shown(name)} changed while it was built")
-        absent = (known.name(path) for path in self._paths["a"] if matters(path) and not os.path.exists(path))
-        listed = {os.path.normpath(path) for path in self._paths["l"]}
+        absent = (known.name(path) for path in self._paths("a") if matters(path) and not os.path.exists(path))
+        listed = {os.path.normpath(path) for path in self._paths("l")}
         more = [*absent]
         for name, path in files.items():
             if not path.endswith(".py") and os.path.dirname(os.path.normpath(path)) in listed:

@@ -11,14 +11,16 @@ from pathlib import Path
 
 from torchext.keys.values import hash_of
 from torchext.modules.digests import digest_of
-from torchext.modules.places import Places, shown
+from torchext.modules.places import Places, is_own_name, shown
 from torchext.redaction import redact_value
 from torchext.store.entry import ANY, MODULES, kind_for
 from torchext.store.module import Parts
 from torchext.targets.installed import local_software
 
 EDITION = 1
-SEARCH_FLAG = re.compile(r"(?<!\S)(-I|-L|-isystem|-iquote|-idirafter|-include)\s*([^\s-]\S*)")
+SEARCH_FLAG = re.compile(
+    r"""(?<!\S)(-I|-L|-isystem|-iquote|-idirafter|-include)\s*("[^"]+"|'[^']+'|[^\s-]\S*)"""
+)
 _VARIABLES = """
     HIPCC_COMPILE_FLAGS_APPEND HIPCC_LINK_FLAGS_APPEND HIP_COMPILE_CXX_AS_HIP HIP_CLANG_HCC_COMPAT_MODE
     HCC_AMDGPU_TARGET CCC_OVERRIDE_OPTIONS
@@ -71,8 +73,8 @@ class Request:
         searched = [
             os.path.dirname(path) if flag == "-include" else path
             for text in self._flags.values()
-            for flag, path in SEARCH_FLAG.findall(text)
-            if os.path.isabs(path)
+            for flag, quoted in SEARCH_FLAG.findall(text)
+            if os.path.isabs(path := quoted.strip("'\""))
         ]
         return Places(
             [*self.folders, *(os.path.dirname(os.path.abspath(s)) for s in self.sources), *searched]
@@ -89,9 +91,8 @@ class Request:
     @cached_property
     def _parts(self) -> Parts:
         def portable(flag: re.Match[str]) -> str:
-            return flag[1] + (
-                self.places.name(os.path.abspath(flag[2])) if os.path.isabs(flag[2]) else flag[2]
-            )
+            path = flag[2].strip("'\"")
+            return flag[1] + (self.places.name(os.path.abspath(path)) if os.path.isabs(path) else path)
 
         software, names = local_software(), (self.places.name(os.path.abspath(each)) for each in self.sources)
         builds = {"torch": software.torch, "Python": software.python, "HIP": software.hip}
@@ -99,9 +100,13 @@ class Request:
             builds["the CPU"] = _cpu()
         texts = {name: hashlib.sha256(ascii(text).encode()).hexdigest() for name, text in self.texts.items()}
         files = {name: digest_of(path) for name, path in zip(names, self.sources, strict=True)}
+        flags = {use: SEARCH_FLAG.sub(portable, text) for use, text in self._flags.items()}
+        folders = (self.places.name(os.path.abspath(each)) for each in self.folders)
+        if of_the_system := " ".join(f"-I{name}" for name in folders if not is_own_name(name)):
+            flags["folders"] = of_the_system
         return {
             "builds": builds,
-            "flags": {use: SEARCH_FLAG.sub(portable, text) for use, text in self._flags.items()},
+            "flags": flags,
             "sources": {name: f"#{digest}" for name, digest in (files | texts).items()},
         }
 

@@ -22,7 +22,7 @@ folder.mkdir(exist_ok=True)
 
 (folder / "scale.hip").write_text(SOURCE % (2 + ("source" in change)))
 (folder / "offset.h").write_text(f"#define OFFSET {int('header' in change)}\n")
-flags = [f"-DMORE={int('flag' in change)}"]
+flags = [f"-DMORE={int('flag' in change)}", "--offload-arch=native", f"-I'{folder}/not there'", "-I", "."]
 library = load("scale", [str(folder / "scale.hip")], extra_cuda_cflags=flags, is_python_module=False)
 assert ctypes.CDLL(library).launch(ctypes.c_void_p(torch.empty(64, device="cuda").data_ptr())) == 0
 if change:
