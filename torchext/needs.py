@@ -333,7 +333,8 @@ FORECASTS = Feature(
     torch: fx.graph_module._get_attr _ops.OpOverloadPacket
     """,
 )
-# Patched only where a release has them: _combo_sequential_autotune. For SGLang: torch._dynamo.eval_frame.reset_code.
+# Patched only where a release has them: _combo_sequential_autotune.
+# Used only under SGLang: torch._dynamo.eval_frame.reset_code.
 FEATURES = {name.lower(): value for name, value in list(globals().items()) if isinstance(value, Feature)}
 
 
