@@ -1,5 +1,6 @@
 """A Ray cluster that a command starts has the virtual GPUs. tests/extended has a job of Ray Train."""
 
+import subprocess
 import sys
 
 import pytest
@@ -26,11 +27,21 @@ def visible():
 
 ray.init(num_cpus=1, include_dashboard=False, object_store_memory=80 << 20)
 print("node:", ray.util.get_node_ip_address(), ray.cluster_resources()["GPU"], ray.get(visible.remote()))
+print("clusters:", len(ray._private.services.find_gcs_addresses()))
 ray.util.placement_group([{"GPU": 1}] * 4)
 """
 
 
+@pytest.fixture
+def another_cluster():
+    """To Ray, which goes by the words of each process."""
+    words = ["raylet", "-c", "read line", "--gcs-address=127.0.0.1:1"]
+    with subprocess.Popen(words, executable="sh", stdin=subprocess.PIPE):
+        yield
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("another_cluster")
 def test_ray_counts_the_virtual_gpus_and_a_job_that_wants_more_is_told_so(tmp_path, monkeypatch):
     for name, value in offline(tmp_path).items():
         monkeypatch.setenv(name, value)
@@ -41,5 +52,5 @@ def test_ray_counts_the_virtual_gpus_and_a_job_that_wants_more_is_told_so(tmp_pa
         BuildError, match="compiled nothing on the virtual mi300x: the command ended"
     ) as raised:
         prebuild(job, "mi300x", log=log)
-    assert {"requests: []", "node: 127.0.0.1 8.0 ['0,1', '']"} <= set(raised.value.evidence)
+    assert {"requests: []", "clusters: 1", "node: 127.0.0.1 8.0 ['0,1', '']"} <= set(raised.value.evidence)
     assert all("nothing listens" in line for line in raised.value.evidence if line.startswith("refused"))

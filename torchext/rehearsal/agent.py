@@ -22,6 +22,7 @@ from torchext.patching import Patches
 from torchext.processes import ask, report_to, send
 from torchext.rehearsal import messages, ray
 from torchext.sandbox import layers, trackers
+from torchext.sandbox.ray import confine
 from torchext.targets.installed import local_software
 
 _VISIBLE = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
@@ -81,6 +82,7 @@ def start(is_torch_imported: bool = False) -> None:
     native.set_device(DeviceProperties.of(gpu.profile))
     sys.modules["amdsmi"] = amdsmi
     trackers.turn_off(_patches)
+    confine(_patches, messages.ASSIGNMENT)
     ray.install(_patches, lambda: _count_gpus(is_launcher=True), _fail)
     layers.patch_safetensors(_patches)
     if given.counts_compilers:  # also those that this machine lacks, or that its keeper cannot see

@@ -21,7 +21,6 @@ _VARIABLES = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, Ray then listens on loopback alone
     "DO_NOT_TRACK": "1",
 }
-_RAYS = "ray._common.usage.usage_lib"
 
 
 def variables(directory: Path) -> dict[str, str]:
@@ -35,12 +34,3 @@ def turn_off(patches: Patches) -> None:
         return functools.wraps(init)(lambda *args, **kwargs: init(*args, **{**kwargs, "mode": "disabled"}))
 
     when_imported("wandb", lambda: patches.wrap(sys.modules["wandb"], "init", disabled))
-
-    def quieten(ray: Any) -> None:
-        """Even with its statistics off, Ray asks metadata servers for its cloud, and sends a report."""
-        if hasattr(ray, "get_cloud_from_metadata_requests"):
-            patches.set(ray, "get_cloud_from_metadata_requests", lambda: "unknown")
-        if hasattr(ray, "UsageReportClient"):
-            patches.set(ray.UsageReportClient, "report_usage_data", lambda *_: None)
-
-    when_imported(_RAYS, lambda: quieten(sys.modules[_RAYS]))
