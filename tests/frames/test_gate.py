@@ -75,3 +75,44 @@ def test_a_build_says_why_it_can_store_no_frame(monkeypatch, release, count):
     with Patches() as patches:
         other_backends.patch(patches, Backend(Role.BUILD, log=GraphLog(traced=traced.append)))
     assert traced == ["every frame: torch.gone does not exist in this release"] * count
+
+
+DECOMPOSED = """
+import torch
+FACTORS = {2}
+@torch.library.custom_op("gate::scaled", mutates_args=())
+def scaled(x: torch.Tensor) -> torch.Tensor: return x * max(FACTORS)
+scaled.register_fake(torch.empty_like)
+def decomposed(x): return x * max(FACTORS)
+def without_it(x): return x + 1
+def with_it(x): return scaled(x)
+"""
+
+
+def test_a_decomposition_that_cannot_be_described_costs_only_the_frames_that_run_it(tmp_path, monkeypatch):
+    from torch._inductor import decomposition
+
+    decomposing = {**LITE, "selective_decompose": False}
+
+    def call(role, function):
+        with serving(Store.open([], tmp_path), role) as seen:
+            seen.result = torch.compile(function, backend=seen.backend, options=decomposing)(
+                torch.ones(1)
+            ).item()
+        return seen
+
+    def register(operator):
+        monkeypatch.setitem(decomposition.decompositions, operator, program.decomposed)
+        decomposition.fast_random_decomps.cache_clear()
+
+    with imported(program=DECOMPOSED) as program, monkeypatch.context() as monkeypatch:
+        register(torch.ops.gate.scaled.default)
+        assert [call(Role.BUILD, each).result for each in (program.without_it, program.with_it)] == [2, 2]
+        program.FACTORS.add(3)
+        unused, used = (call(Role.NODE, each) for each in (program.without_it, program.with_it))
+        assert (unused.hits, used.hits, used.result) == (1, 0, 3)
+
+        register(torch.ops.aten.erfinv.default)
+        [why] = call(Role.BUILD, program.without_it).traced
+        assert why.endswith("a set, in program's decomposition of aten.erfinv.default")
+    decomposition.fast_random_decomps.cache_clear()

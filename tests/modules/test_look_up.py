@@ -166,7 +166,8 @@ def test_what_a_generator_reads_lists_and_takes_from_the_environment_counts(proj
 
 
 def test_a_node_may_lack_a_header_of_the_systems_but_not_have_another(project, tmp_path):
-    (header := tmp_path / "system.h").write_text("/* one */")
+    (tmp_path / "torchext-tools/bin").mkdir(parents=True)
+    (header := tmp_path / "torchext-tools/bin/../system.h").write_text("/* one */")
     (project.root / "second/factor.h").write_text(f'#include "{header}"\n#define FACTOR 2\n')
     project.load()
     header.write_text("/* two */")

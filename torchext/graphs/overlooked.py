@@ -9,7 +9,15 @@ from typing import Any
 import torch
 
 from torchext.graphs import inspection, storages
-from torchext.graphs.description import TRANSFORMS, Description, described_or_versioned, foreign_part
+from torchext.graphs.description import (
+    TRANSFORMS,
+    Description,
+    accounting,
+    custom_overloads,
+    described_or_versioned,
+    foreign_part,
+)
+from torchext.keys.values import Opaque
 from torchext.needs import private
 
 # These choose layouts and kernels in torch's C++.
@@ -95,13 +103,23 @@ def autocast() -> dict[str, Any]:
 
 
 def decompositions(table: Mapping[Any, Any]) -> dict[str, str]:
-    """Those that are not torch's own. `Opaque` if one cannot be described."""
-    found = {str(operator): foreign_part(function) for operator, function in table.items()}
-    return {
-        f"the decomposition of {name}": Description(TRANSFORMS).describe(each)
-        for name, each in found.items()
-        if each
-    }
+    """Those that are not torch's own. `Opaque` if one of torch's operators has one that cannot be described.
+
+    A custom operator's is then left unaccounted for, so only a graph whose trace runs it is refused.
+    """
+    found = {}
+    for operator, function in table.items():
+        if each := foreign_part(function):
+            name = f"the decomposition of {operator}"
+            try:
+                with accounting(set()):
+                    Description(TRANSFORMS).describe(each)
+                found[name] = Description(TRANSFORMS).describe(each)
+            except Opaque as error:
+                if not custom_overloads(operator):
+                    raise Opaque(f"{error}, in {each.__module__}'s decomposition of {operator}") from None
+                found[name] = "not described"
+    return found
 
 
 def inductors_extensions() -> dict[str, list[str]]:
