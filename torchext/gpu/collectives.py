@@ -14,8 +14,9 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
 from torchext.gpu import ddp, memory
+from torchext.gpu.device import define
 from torchext.gpu.operators import replace
-from torchext.gpu.stand_ins import untraced
+from torchext.gpu.stand_ins import nothing, refused, untraced
 from torchext.gpu.state import Barrier, Fetch, Group, Peer, Post, VirtualGpu
 from torchext.needs import private
 from torchext.patching import Patches
@@ -161,6 +162,10 @@ def install(patches: Patches) -> None:
     dist.Backend.register_backend(_BACKEND, _fake_backend, extended_api=True, devices=["cpu", "cuda"])
     patches.wrap(c10d, "_new_process_group_helper", _faking, needs=["backend"])
     patches.set(c10d, "rendezvous", _rendezvous)
+    # RCCL has ranks outside a new group take part in making it, and a fake backend cannot.
+    define(patches, c10d, "_get_split_source", nothing)
+    if hasattr(dist, "shrink_group"):
+        define(patches, dist, "shrink_group", refused("torch.distributed.shrink_group"))
     ddp.install(patches)
     for name in torch._C._dispatch_get_all_op_names():
         schema = name.startswith("c10d::") and torch._library.utils.lookup_op(name)._schema

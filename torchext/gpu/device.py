@@ -9,7 +9,17 @@ from typing import Any
 import torch
 
 from torchext.gpu.properties import DEVICE_COUNT, DeviceProperties, current_properties
-from torchext.gpu.stand_ins import Capture, Event, Generator, Graph, Stream, nothing
+from torchext.gpu.stand_ins import (
+    AcceleratorGraph,
+    Capture,
+    Event,
+    ExternalStream,
+    Generator,
+    Graph,
+    Stream,
+    nothing,
+    refused,
+)
 from torchext.gpu.state import VirtualGpu
 from torchext.patching import Patches, expect
 from torchext.targets import TARGETS, Profile
@@ -47,12 +57,24 @@ _RUNTIME = {
     "_cuda_getCurrentRawStream": lambda index: 0,
     "_cuda_isCurrentStreamCapturing": lambda: False,
     "_cuda_cudaCachingAllocator_is_enabled": lambda: True,
+    "_cuda_canDeviceAccessPeer": lambda one, other: one != other,
+    "_cuda_getCurrentBlasHandle": lambda: 0,
+    "_cuda_getCurrentSolverHandle": lambda: 0,
+    "_cuda_sleep": nothing,
+    "_cuda_jiterator_compile_and_launch_kernel": refused("torch.cuda.jiterator"),
     "_cuda_setStream": nothing,
     "_cuda_synchronize": nothing,
     "_cuda_emptyCache": nothing,
     "_accelerator_synchronizeDevice": nothing,
     "_accelerator_getDefaultGenerator": lambda index: torch.cuda.default_generators[index],
     "_accelerator_emptyCache": nothing,
+}
+
+# What torch.cuda would ask amdsmi. The GPU is idle.
+_SENSORS = {
+    **dict.fromkeys(("utilization", "memory_usage", "temperature", "power_draw"), lambda device=None: 0),
+    "clock_rate": lambda device=None: current_properties().clock_rate // 1000,
+    "device_memory_used": lambda device=None: torch.cuda.memory_reserved(device),
 }
 
 
@@ -85,8 +107,17 @@ def install(patches: Patches) -> None:
     patches.set(torch.cuda, "_device_count_amdsmi", lambda: VirtualGpu.current.gpus)
     patches.set(torch.cuda, "_exchange_device", _exchange_device)
     patches.set(torch.cuda, "_maybe_exchange_device", _maybe_exchange_device)
-    patches.set(torch.cuda, "Stream", Stream)
-    patches.set(torch.cuda, "Event", Event)
+    for name, answer in _SENSORS.items():
+        define(patches, torch.cuda, f"_get_amdsmi_{name}", answer)
+    define(
+        patches, torch.cuda.memory, "_get_amdsmi_device_index", lambda device: torch.cuda.device(device).idx
+    )
+    for module in (torch.cuda, torch.cuda.streams):
+        for kind in (Stream, ExternalStream, Event):
+            patches.set(module, kind.__name__, kind)
+    define(patches, torch.cuda, "get_stream_from_external", ExternalStream)
+    if hasattr(torch.accelerator, "Graph"):
+        define(patches, torch.accelerator, "Graph", AcceleratorGraph)
     for module in (torch.cuda, torch.cuda.graphs):
         patches.set(module, "CUDAGraph", Graph)
         patches.set(module, "graph", Capture)

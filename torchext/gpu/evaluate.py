@@ -16,9 +16,10 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchext.errors import BuildError
-from torchext.gpu import host_weights, memory
+from torchext.gpu import host_weights, layouts, memory, sparse
 from torchext.gpu.failures import user_frame
 from torchext.gpu.shapes import SHAPES
+from torchext.gpu.stand_ins import refusal
 from torchext.gpu.state import VirtualGpu
 
 aten = torch.ops.aten
@@ -85,8 +86,12 @@ def evaluate(name: Any, /, *args: Any, **kwargs: Any) -> Any:
             return None
         if operator.is_view:  # these kernels touch no data, so the CPU's serve any device
             return operator.call.redispatch(_CPU, *args, **kwargs)
+        if operator.name.startswith("_to_sparse"):
+            return sparse.on_host(operator.call, args, kwargs)
         if operator.name == "resize_":
             return _resize(args[0], _meta(args[0]).resize_(*args[1:], **kwargs))
+        if operator.name == "copy_" and torch.nn.parameter.is_lazy(args[1]):
+            return args[0]  # it has no elements yet, and raises if it is asked for its shape
         if operator.name == "copy_" and not args[0].is_cuda:
             values = _read(operator, args[1])
             is_done = not memory.has_values(args[1]) and host_weights.blank(args[0])
@@ -124,7 +129,7 @@ def _compute(operator: _Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
         return memory.allocate(result.shape, result.stride(), result.dtype, index)
 
     try:
-        shapes = _with_layout(operator, call(_meta, "meta"), args)
+        shapes = layouts.as_on_a_gpu(operator.call, call(_meta, "meta"), args, kwargs)
     except RuntimeError as error:
         outs = [kwargs[argument.name] for argument in operator.call._schema.arguments if argument.is_out]
         if _needs_values(operator):
@@ -138,8 +143,8 @@ def _compute(operator: _Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
             return outs[0] if len(outs) == 1 else tuple(outs)
         elif operator.is_foreign:
             raise NotImplementedError(f"{operator.name} has no fake implementation to answer it") from None
-        else:  # no meta kernel, so the CPU's gives the shapes
-            shapes = call(lambda tensor: torch.zeros_like(_meta(tensor), device="cpu"), "cpu")
+        else:
+            shapes = _on_zeros(operator, call, inputs)
     for made, tensor in originals.values():
         if made.shape != tensor.shape:  # an `out` argument
             _resize(tensor, made)
@@ -211,14 +216,22 @@ def _resize(tensor: Any, like: Any) -> Any:
     )
 
 
-def _with_layout(operator: _Operator, shapes: Any, args: tuple[Any, ...]) -> Any:
-    """A convolution's layout depends on the library behind it, which its meta kernel cannot know."""
-    if operator.name not in ("convolution", "convolution_backward"):
-        return shapes
-    image, weight = args[1:3] if operator.name == "convolution_backward" else args[:2]
-    layout = torch._C._conv_determine_backend_memory_format(image, weight, torch._C._ConvBackend.Miopen)
+def _on_zeros(operator: _Operator, call: Callable[..., Any], inputs: list[Any]) -> Any:
+    """With no meta kernel, the CPU's gives the shapes. It lacks some types that a GPU's has."""
+    try:
+        return call(lambda tensor: torch.zeros_like(_meta(tensor), device="cpu"), "cpu")
+    except NotImplementedError as error:
+        half = next((t.dtype for t in inputs if t.dtype in (torch.float16, torch.bfloat16)), None)
+        if not half or "backend" in str(error):
+            raise refusal(f"operator {operator.call.name()}") from None
+
+    def widened(tensor: Any) -> Any:
+        return torch.zeros_like(
+            _meta(tensor), device="cpu", dtype=torch.float32 if tensor.dtype == half else None
+        )
+
     return tree_map_only(
-        torch.Tensor, lambda t: t.to(memory_format=layout) if t.dim() == weight.dim() else t, shapes
+        torch.Tensor, lambda t: t.to(half) if t.dtype == torch.float32 else t, call(widened, "cpu")
     )
 
 

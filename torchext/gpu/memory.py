@@ -154,7 +154,9 @@ def values(tensor: Any) -> Any:
         setattr(storage, _VALUES, torch.zeros(storage.nbytes(), dtype=torch.uint8, device="cpu"))
     host = getattr(storage, _VALUES).untyped_storage()
     view = torch.empty(0, dtype=tensor.dtype, device="cpu")
-    return view.set_(host, tensor.storage_offset(), tensor.shape, tensor.stride())
+    view.set_(host, tensor.storage_offset(), tensor.shape, tensor.stride())
+    view = view.conj() if tensor.is_conj() else view
+    return view._neg_view() if tensor.is_neg() else view
 
 
 def forget(value: Any) -> None:

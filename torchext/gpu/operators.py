@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from torchext.errors import TorchextError
-from torchext.gpu import host_weights, memory, overrides
+from torchext.gpu import host_weights, memory, overrides, sparse
 from torchext.gpu.evaluate import evaluate
 from torchext.gpu.failures import describe
 from torchext.gpu.stand_ins import untraced
@@ -24,7 +24,10 @@ from torchext.patching import Patches, expect
 from torchext.targets import Profile
 
 # These have one kernel for all devices, which calls the device's code without the dispatcher.
-_DEVICE_COMPOSITES = ("aten::copy_", "aten::convolution", "aten::convolution_backward")
+_DEVICE_COMPOSITES = [
+    f"aten::{name}"
+    for name in ("copy_", "convolution", "convolution_backward", "ldexp.Tensor", "ldexp_", "ldexp.out")
+]
 
 # These would call into MIOpen in the same way. Dynamo does not trace them, so any decomposition serves.
 _RECURRENT = [
@@ -123,6 +126,9 @@ def install(patches: Patches) -> None:
     patches.on_undo(_remove_kernels)
     replace_kernels()
     torch.cuda._register_triton_kernels()  # for block-sparse products, as when a real GPU is first used
+    for key in sparse.KEYS:
+        for name in torch._C._dispatch_get_registrations_for_dispatch_key(key):
+            replace(name, untraced(sparse.own_or_on_host(name, key)), key)
     host_weights.install(patches)
     for name, key in itertools.product(_RECURRENT, ("CUDA", "AutogradCUDA")):
         decompose = torch._library.utils.lookup_op(f"aten::{name}").decompose

@@ -61,6 +61,9 @@ class DeviceProperties:
     is_integrated: int = 0
     is_multi_gpu_board: int = 0
     uuid: str = "virtual"
+    pci_domain_id: int = 0
+    pci_bus_id: int = 0
+    pci_device_id: int = 0
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("name", "total_memory") and hasattr(VirtualGpu, "current"):
