@@ -1,66 +1,66 @@
-"""Unmodified `sglang serve` is built with no GPU, and does not pass the gate yet: scripts/servers."""
+"""Unmodified `sglang serve` is built with no GPU, gated and started on the stand-in node: scripts/servers."""
 
+import functools
 import json
 from importlib.util import find_spec
 
 import pytest
 
-from support.servers import machine
+from support.fake_hip import MI300X
+from support.node.compilers import with_hipcc
+from support.servers import as_for_sglang, machine, serving
+from torchext.libraries import traffic
 
 pytestmark = pytest.mark.skipif(not find_spec("sglang"), reason="needs SGLang")
-
-PREBUILT = {
-    "_add_logit_bias_kernel",
-    "_fwd_grouped_kernel_stage1",
-    "_fwd_kernel",
-    "_fwd_kernel_stage2",
-    "_gather_logit_bias_kernel",
-    "_row_logsumexp_topk_kernel",
-    "_small_copy_kernel",
-    "compute_position_kernel",
-    "create_flashinfer_kv_indices_triton",
-    "get_num_kv_splits_triton",
-    "murmur_hash32_kernel",
-    "softcap_inplace_logits_kernel",
-    "write_req_to_token_pool_triton",
-    "triton_poi_fused__to_copy_arange_0",
-    "triton_poi_fused__to_copy_arange_1",
-    "triton_poi_fused_copy__div_lt_mul_where_0",
-    "triton_red_fused__to_copy_add_argmax_clamp_div_log_neg_2",
-}
-ALWAYS_MISSED = {
-    ("sgl_kernel_jit_kvcache_256_256_32_false", "compiled on the node"),  # by hipcc
-    ("sgl_kernel_jit_clamp_position_int64_t", "compiled on the node"),
-    ("apply_scaling_penalties", "cannot be stored"),
-}
-# The sampler's code follows the batches, and the gate's requests race each other to form those.
-MISSED_IN_SOME_BATCHES = {
-    ("multinomial_with_seed", "other dtype"),
-    ("triton_poi_fused__to_copy_arange_0", "other specialisation"),  # of multinomial_with_seed
-    ("triton_poi_fused_copy__div_lt_mul_where_0", "other specialisation"),  # of apply_scaling_penalties
-    ("_row_logsumexp_kernel", "never seen"),
-}
+FLAGS = ["--attention-backend", "triton", "--mem-fraction-static", 0.05, "--max-running-requests", 256]
+FLAGS += ["--cuda-graph-max-bs-decode", 4]
 
 
-def test_the_gate_fails_for_hip_modules_and_sampling_and_all_else_hits(tmp_path):
+def test_a_server_starts_and_answers_on_a_node_with_no_compiler(tmp_path):
     from support.servers import models
 
-    builder, pack = machine(tmp_path, []), tmp_path / "model.pack"
-    command = ["--json", "--", "sglang", "serve", "--model-path", models.save("llama", tmp_path / "model")]
-    command += ["--attention-backend", "triton", "--mem-fraction-static", 0.05, "--max-running-requests", 256]
-    command += ["--cuda-graph-max-bs-decode", 32]
+    builder, pack = machine(tmp_path, [], with_hipcc), tmp_path / "model.pack"
+    command = [
+        "--json",
+        "--",
+        "sglang",
+        "serve",
+        "--model-path",
+        models.save("llama", tmp_path / "bare"),
+        *FLAGS,
+    ]
     how = {"env": {"TORCHEXT_CODEGEN": "triton"}, "timeout": 3600}
     built = json.loads(builder.torchext("build", "--arch", "mi300x", "-o", pack, *command, **how).stdout)
     assert built["runs"][0]["requests"] > 200
-    assert {kernel["name"] for kernel in built["kernels"]} == PREBUILT
+    # Two of the sampler's functions, one of them in two types: for one row, and for more in either order.
+    assert built["graphs"] == 8
 
-    gated = builder.torchext("verify", pack, *command, **how, check=False)
-    report = json.loads(gated.stdout)
-    [problem], [start] = report["problems"], report["starts"]
-    assert (gated.returncode, start["ok"]) == (1, False)
-    assert problem.endswith("has 1 graph(s) that could not be stored for mi300x")
-    missed = {(each["name"].partition(" ")[0], each["reason"]) for each in start["details"]}
-    assert missed - MISSED_IN_SOME_BATCHES == ALWAYS_MISSED
-    assert {*start["misses"], *start["graph_misses"]} == {reason for _, reason in missed}
-    assert start["run"]["requests"] == 49  # of 50: on this GPU every token is 0, which one's regex refuses
-    assert start["hits"] > len(PREBUILT) and start["graph_hits"] > 0
+    [start] = json.loads(builder.torchext("verify", pack, *command, **how).stdout)["starts"]
+    assert (start["details"], start["module_hits"], start["run"]["requests"]) == ([], 2, 50)
+
+    node = machine(tmp_path, [MI300X._replace(target_id="gfx942:sramecc+:xnack+")], as_for_sglang)
+    weights = models.save("llama", tmp_path / "with weights", weights=True)
+    arguments = ["--model-path", weights, *FLAGS, "--max-total-tokens", 20001]
+    plan = functools.partial(traffic.for_the_gate, [{"echo": True, "logprobs": 3}], seed=304)
+    with serving(node, ["--pack", pack, "--strict"], arguments, program="sglang") as server:
+        answers = traffic.exchange(server.port, plan) if server.seconds else []
+        codes = [response.status_code for _, response in answers]
+    assert codes == [200] * 50, server.log
+    assert (server.stats["details"], server.stats["builds"], server.stats["module_hits"]) == ([], 0, 2)
+    assert server.stats["graph_hits"] > 1
+
+
+def test_a_module_that_the_image_has_built_is_still_used(tmp_path):
+    node = machine(tmp_path, [MI300X], with_hipcc)
+    program = """
+        import sglang, torch, torchext
+        from sglang.kernels.ops.attention.clamp_position import _jit_clamp_position_module
+
+        _jit_clamp_position_module(torch.int64)
+        print(torchext.stats().module_hits, len(torchext.stats().details))
+    """
+    node.run(program)
+    strictly = {"TORCHEXT_ENABLE": 1, "TORCHEXT_STRICT": 1}
+    assert node.run(program, env=strictly).stdout.split()[-2:] == ["0", "0"]
+    without = node.run(program, env={**strictly, "SGLANG_JIT_CACHE_DIR": tmp_path / "empty"}, check=False)
+    assert "SGLang would have to build sgl_kernel_jit_clamp_position" in without.stderr
