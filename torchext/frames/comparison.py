@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+from torchext.frames.pickling import CurrentIndex
 from torchext.frames.prints import Prints
 from torchext.keys.key import Key
 
@@ -48,7 +49,7 @@ def _neutral(output: Output, prints: Prints) -> list[str]:
 
     def lines(code: types.CodeType) -> Iterator[str]:
         for each in dis.get_instructions(code):
-            value = each.argval
+            value = int(each.argval) if type(each.argval) is CurrentIndex else each.argval
             if type(value) is types.CodeType:
                 yield from lines(value)
             elif each.opcode in _JUMPS:

@@ -23,6 +23,10 @@ from torchext.keys.withholding import Text
 UNIQUE = "\0"  # in a new name, becomes another text at each load
 
 
+class CurrentIndex(int):
+    """Among a code's constants, the index of the current GPU. At each load it becomes the loader's."""
+
+
 def dumps(
     value: Any,
     head: Any,
@@ -48,6 +52,8 @@ def dumps(
                 return "joined", pieces
             if kind is str and (text := old_names.sub(lambda old: names[old[0]], value)) != value:
                 return "text", text
+            if kind is CurrentIndex:
+                return ("index",)
             if kind is int and value in addresses:
                 raise Unstorable("an object's address is written into it")
             if kind is types.CodeType and id(value) in own:
@@ -122,6 +128,8 @@ def loads(
                     return vars(import_module(name))
                 case ("module", name):
                     return import_module(name)
+                case ("index",):
+                    return device
                 case ("device",):
                     return torch.device("cuda", device)
             raise pickle.UnpicklingError(f"unknown reference {saved[0]!r}")

@@ -18,6 +18,7 @@ from torchext.frames.outside import Outside
 from torchext.frames.prints import Prints, digest
 from torchext.frames.reads import Reads
 from torchext.graphs.entry import Unstorable
+from torchext.graphs.structure import is_the_gpu
 from torchext.keys.withholding import Words, digest_of
 from torchext.needs import private
 from torchext.observation import Ran, observing
@@ -99,12 +100,23 @@ class Recording:
 
             return update
 
+        def marking(original: Any) -> Any:
+            def reconstruct(source: Any, codegen: Any) -> None:
+                """The code before each graph asks for the current stream, by its GPU's index."""
+                original(source, codegen)
+                if is_the_gpu(source.device, self._device):
+                    loads = (each for each in codegen.get_instructions()[::-1] if each.opname == "LOAD_CONST")
+                    next(loads).argval = pickling.CurrentIndex(self._device)
+
+            return reconstruct
+
         Recording.current = self
         patches.on_undo(lambda: setattr(Recording, "current", None))
         patches.wrap(private("_dynamo.guards").CheckFunctionManager, "__init__", guarding)
         patches.wrap(private("_dynamo.output_graph").OutputGraph, "call_user_compiler", compiling)
         patches.wrap(resumes, "lookup", resuming)
         patches.wrap(pgo, "update_automatic_dynamic", sizing)
+        patches.wrap(private("_dynamo.source").CurrentStreamSource, "reconstruct", marking)
         order.spell_members(patches, self.reads.safely)
 
     def output(self, guarded: Any) -> Output:
