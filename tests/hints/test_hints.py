@@ -829,6 +829,7 @@ ELSEWHERE = {
         "a_source_that_compiles_its_blocks_gives_their_graphs_and_another_backends_fail"
     ),
     "build it with torchext.compile_kernel": "the_example_of_one_kernel_runs",
+    "one graph serves them all": "ranks_that_meet_one_length_each_need_the_flag_that_the_error_names",
     "--gpus N shows it N": "a_job_that_lacks_gpus_is_told_of_the_flag",
     "values are guessed there": "a_job_that_dies_of_a_guess_is_told_where_to_stop",
     "--gpus gives it up to": "ray_counts_the_virtual_gpus_and_a_job_that_wants_more_is_told_so",
