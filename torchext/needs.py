@@ -243,7 +243,8 @@ FRAMES = Feature(
     torch._dynamo.variables: ConstDictVariable.clone SetVariable BuiltinVariable.call_dir ConstantVariable
     torch._dynamo.variables.dicts: DictViewVariable
     torch._dynamo.symbolic_convert: InstructionTranslatorBase.load_builtin InstructionTranslator.current_tx
-    torch._dynamo: source.NonSerializableSetGetItemSource.reconstruct
+    torch._dynamo: source.NonSerializableSetGetItemSource.reconstruct source.CurrentStreamSource.reconstruct
+    torch._dynamo: codegen.PyCodegen.get_instructions
     torch._dynamo.output_graph: OutputGraph.resolve_source_value
     torch._decomp: decomposition_table
     torch._dynamo: config.error_on_recompile eval_frame.skip_code output_graph.get_builtins_dict

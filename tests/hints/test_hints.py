@@ -807,6 +807,16 @@ def test_the_fault_goes_once_the_hint_is_followed(words, fault, cure):
         take(cure, raised.value.hint)
 
 
+@pytest.mark.usefixtures("here")
+def test_verify_runs_one_job_at_a_time_as_the_hint_on_memory_says(monkeypatch):
+    monkeypatch.setattr("torchext.building.verify.run_command", started := mock.Mock(side_effect=Started))
+    with pytest.raises(TorchextError, match="at least 1"):
+        take("torchext verify a.pack -j 0 -- true")
+    with pytest.raises(Started):
+        take("torchext verify a.pack -j 1 -- true")
+    assert started.call_args.kwargs["parallel"] == 1
+
+
 # These need a job or a server. Each test named here meets the fault, or does as the hint says, or both.
 ELSEWHERE = {
     "or leave this GPU out": "a_kernel_that_needs_too_much_lds_falls_back_as_on_a_node_or_fails_the_build",

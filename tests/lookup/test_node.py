@@ -75,6 +75,8 @@ def test_tritons_autotuner_does_not_swallow_a_strict_miss(pack, tmp_path):
     done = run(node, MI355X, flags=["--pack", pack, "--strict"], check=False)
     assert done.returncode == 1
     assert "this GPU is gfx950, and the kernel is built for gfx90a, gfx942" in done.stderr
+    files = [line.split('"')[1] for line in done.stderr.splitlines() if line.startswith("  File ")]
+    assert [file.rpartition("/")[2] for file in files] == ["workload.py", "fake_hip.py"]  # none of Triton's
     assert node.loads() == []
 
 

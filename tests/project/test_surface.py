@@ -46,7 +46,7 @@ MODEL = (
 FLAGS = {
     "build": f"--arch -o --output --codegen -j --jobs --ray --shard --record-command --like {MODEL} "
     "--lds --wave-size",
-    "verify": f"--arch --like {MODEL}",
+    "verify": f"--arch -j --jobs --like {MODEL}",
     "inspect": "--arch --kernel --asm --extract",
     "doctor": "--run --write-profile",
     "cache stats": "",

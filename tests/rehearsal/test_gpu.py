@@ -79,6 +79,7 @@ def test_reading_unknown_values_gives_zeros_and_a_note_with_the_line(seen):
     assert not seen["values"]["out is an operand"]
     (note,) = seen["values"]["notes after"]
     assert "virtual_probes.py:" in note
+    assert note.endswith("got zeros for a tensor's floats, outside compiled code")
 
 
 def test_the_compiler_is_never_given_guessed_values(seen):

@@ -115,6 +115,7 @@ def test_several_input_sets_give_the_graphs_that_a_node_may_meet(traced, dynamic
 def test_a_branch_on_data_is_traced_on_one_side_and_named(traced):
     assert len(inputs(traced["branching"])) == 2
     (note,) = traced["branching"]["notes"]
+    assert "only the path for zeros is prebuilt" in note
     assert "virtual_models.py:" in note
 
 

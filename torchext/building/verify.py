@@ -61,6 +61,7 @@ def start_from(
     profiles: Sequence[Profile],
     progress: Progress | None = None,
     access: Access | None = None,
+    jobs: int | None = None,
 ) -> list[Start]:
     shown, command = progress or Progress(), command_for(source)
 
@@ -77,6 +78,7 @@ def start_from(
             on_message=show,
             variables=lambda profile: {**variables_for(command.words, profile), **_ENVIRONMENT, **more},
             progress=shown,
+            parallel=jobs,
             is_gate=True,
         )
         return list(map(_start_of, clusters))

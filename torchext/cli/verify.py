@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--arch", action="append", help="GPUs, targets or profile files (default: those of the pack)"
     )
+    parser.add_argument("-j", "--jobs", type=int, metavar="N", help="runs at a time (default: one a core)")
     add_like(parser)
     add_source_options(parser)
     add_access(parser)
@@ -52,6 +53,8 @@ def run(args: argparse.Namespace) -> Result:
     from torchext.store.verification import verify_pack
     from torchext.targets.installed import local_software
 
+    if args.jobs is not None and args.jobs < 1:
+        raise UsageError(f"jobs must be at least 1, not {args.jobs}")
     access = access_of(args)
     like = None if args.like is None else open_like(args)
     source = None if like else _source(args)
@@ -67,7 +70,7 @@ def run(args: argparse.Namespace) -> Result:
             return Result(verdict.to_json(), verdict.lines(), int(not verdict.ok))
         profiles = profiles or profiles_of(pack)
         runs = [
-            (each, start_from(pack, each, own, progress, access))
+            (each, start_from(pack, each, own, progress, access, args.jobs))
             for each, own in ([(source, profiles)] if source else parts)
         ]
 

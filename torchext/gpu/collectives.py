@@ -117,9 +117,13 @@ def _guess(name: str, outputs: list[Any], inputs: list[Any], group: Any) -> None
 def _kernel(schema: Any, *args: Any, **kwargs: Any) -> Any:
     given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
     group = dist.ProcessGroup.unbox(given["process_group"])
-    if group.size() > 1:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            _exchange(schema.name.removeprefix("c10d::"), given, group, _members(group))
+    name = schema.name.removeprefix("c10d::")
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        if group.size() > 1:
+            _exchange(name, given, group, _members(group))
+        elif any(word in name for word in ("gather", "scatter", "alltoall")):  # a rank alone gets its own
+            for output, source in zip(tree_leaves(args[0]), tree_leaves(args[1]), strict=True):
+                output.detach().copy_(source.detach().reshape(output.shape))
     work = torch._C._distributed_c10d.FakeWork().boxed()
     return (None, work, (args[0], work))[len(schema.returns)]
 

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torchext.errors import BuildError
 from torchext.gpu import host_weights, layouts, memory, sparse
 from torchext.gpu.failures import user_frame
+from torchext.gpu.reads import note_on_read
 from torchext.gpu.shapes import SHAPES
 from torchext.gpu.stand_ins import refusal
 from torchext.gpu.state import VirtualGpu
@@ -258,14 +259,16 @@ def _read(operator: _Operator, tensor: Any) -> Any:
             f"compiling {gpu.label} needs a tensor's values, which a virtual GPU does not have",
             hint="turn freezing off, or record the model on one node",
         )
-    frame = user_frame(traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)[::-1])
+    stack = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
+    frame = user_frame(stack[::-1])
     place = f"{frame.filename}:{frame.lineno}" if frame else f"the operator {operator.name}"
     gpu.guesses += 1
     if not place.startswith(gpu.readers):
         gpu.reads[place] += 1
         if gpu.reads[place] > _GUESSES_IN_ONE_PLACE:
             gpu.leave_loop(place)
-        gpu.note(f"{place} depends on a tensor's values; only the path for zeros is prebuilt")
+        gives_floats = tensor.is_floating_point() and operator.name in ("copy_", "_local_scalar_dense")
+        gpu.note(note_on_read(place, stack, gives_floats))
     if memory.has_values(tensor):
         return memory.values(tensor)
     return torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)

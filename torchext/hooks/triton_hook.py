@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from torchext import builders, needs, settings
+from torchext.hooks import tracebacks
 from torchext.job import queue
 from torchext.job.compilers import count_compilers
 from torchext.job.journal import forget_misses, warn_once
@@ -64,6 +65,8 @@ def serve_packs(patches: Patches, packs: Packs | None, strict: bool | None) -> N
     store = Store.open(sources, strict=strict)
     serve(patches, KernelServer(store, strict, fleet, codegen))
     count_compilers(patches, strict and not any(server.is_recorder for server in _servers))
+    if strict:
+        tracebacks.patch(patches)
     _warn_of_other_software(store)
     for name, value in inherited.items():
         patches.set_variable(name, value)

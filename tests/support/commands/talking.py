@@ -31,6 +31,11 @@ def main():
     dist.all_reduce(count := torch.ones((), dtype=torch.int64, device="cuda"))
     assert (told, gathered, own, count.item()) == ([{"seed": 7}], ["the same"] * size, [rank], size)
 
+    alone, _ = dist.new_subgroups(1)
+    dist.all_gather_object(gathered := [None], rank, alone)
+    dist.reduce_scatter_tensor(part := count.new_zeros(1), count.new_ones(1), group=alone)
+    assert (gathered, part.item()) == ([rank], 1)
+
     stage, peer = rank * 2 // size, (rank + size // 2) % size
     if stage == 0:
         dist.send_object_list([rank + 100], peer)
