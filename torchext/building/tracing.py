@@ -12,7 +12,7 @@ from torchext.compiler.recipe import KernelConfigs, Recipe
 from torchext.errors import BuildError
 from torchext.gpu.properties import DeviceProperties
 from torchext.gpu.state import Timed
-from torchext.lookup.role import Role
+from torchext.lookup.role import Role, UntilTuned
 from torchext.rehearsal import messages
 from torchext.rehearsal.cluster import Cluster
 from torchext.rehearsal.command import Command
@@ -89,7 +89,8 @@ class _Collector:
                 session.include(kind, key)
             recipes = [recipe.key for kernel in kernels.values() for recipe in kernel.recipes]
             graphs = [key for kind, key in entries if form_of(kind) == GRAPHS]
-            session.credit(profile, recipes, graphs, unstored=len(refusals), peak_memory=run.peak_memory)
+            counts = {"unstored": len(refusals), "untuned": sum(isinstance(r, UntilTuned) for r in refusals)}
+            session.credit(profile, recipes, graphs, **counts, peak_memory=run.peak_memory)
             session.runs.append(run)
             notes = [f"{note} (a run on one node records the rest)" for note in cluster.notes]
             for note in filter(None, [*notes, *refusals, cluster.omission]):

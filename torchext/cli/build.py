@@ -186,6 +186,7 @@ def lines(report: BuildReport) -> list[str]:
         f"slices:          {report.built} built and {report.cached} found, in {report.seconds:.1f} s",
         *([f"graphs:          {report.graphs}"] if report.graphs else []),
         *([f"frames:          {report.frames}, for --skip-tracing"] if report.frames else []),
+        *([f"modules:         {report.modules}"] if report.modules else []),
         *_listed("still traced:", report.traced),
         *_listed("not timed:", report.untimed, "`torchext run --tune` times these once for all nodes"),
         *(f"{run.profile + ':':16} {describe_run(run)}" for run in report.runs),

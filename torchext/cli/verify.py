@@ -135,6 +135,8 @@ def _remarks(start: "Start") -> Iterator[str]:
         yield f"{name}: warning: {start.run.shortage}"
     if frames := start.stats.frame_hits + sum(start.stats.frame_misses.values()):
         yield f"{name}: with --skip-tracing, {start.stats.frame_hits} of {frames} frames need no trace"
+    if modules := start.stats.module_hits + sum(start.stats.module_misses.values()):
+        yield f"{name}: {start.stats.module_hits} of {modules} modules need no compiler"
     yield from (f"{name}: {line}" for line in advice(start.stats.details, start.stats.frame_details, name))
     yield from (f"{start.profile.name}: not checked: {note}" for note in folded(start.notes))
 
