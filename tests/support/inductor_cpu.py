@@ -65,7 +65,8 @@ def serve(graphs, model, *inputs, **compile_arguments):
         reason for reason, count in after.graph_misses.items() if count > before.graph_misses.get(reason, 0)
     ]
     assert after.graph_hits - before.graph_hits == (0 if reasons else 1)
-    return result, {miss.reason: miss.detail for miss in after.details if miss.reason in reasons}
+    missed = (miss for miss in after.details if miss.kind == "graph" and miss.reason in reasons)
+    return result, {miss.reason: miss.detail for miss in missed}
 
 
 @pytest.fixture(autouse=True)
