@@ -51,7 +51,8 @@ def test_model_runs_as_under_inductor_and_the_fleet_gets_what_a_node_will_ask_fo
     assert triton_hook.active() is None
 
     torchext.wait()
-    assert Store.open().kinds() == ["forecasts", "kernels", "recipes"]
+    of_the_cpu = {"binaries/any", "helpers", "modules/any"}  # a dynamic graph may have a kernel there
+    assert {*Store.open().kinds()} - of_the_cpu == {"forecasts", "kernels", "recipes"}
     node = torchext.prebuild(
         forecast_models.two_graphs, "mi250", train=True, dynamic="all" if dynamic else "auto"
     )

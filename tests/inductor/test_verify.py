@@ -183,11 +183,11 @@ def test_a_model_that_its_factory_compiled_keeps_its_mode(built, verify):
 
 
 @pytest.mark.slow
-def test_a_graph_whose_cpu_kernels_each_node_would_compile_fails(built, verify, tmp_path):
+def test_a_graphs_kernels_for_the_cpu_come_from_the_pack(built, verify, tmp_path):
     torchext.prebuild(f"{built[1]}:on_the_cpu", "mi250", tmp_path / "cpu.pack", codegen="triton")
     status, report = verify(tmp_path / "cpu.pack", f"{built[1]}:on_the_cpu", "--json")
-    assert (status, report["starts"][0]["graph_hits"]) == (1, 1)
-    assert list(report["starts"][0]["graph_misses"]) == ["compiled on the node"]
+    [start] = report["starts"]
+    assert (status, start["graph_hits"], start["module_hits"]) == (0, 1, 1)
 
 
 def test_a_gpu_that_was_added_from_the_packs_recipes_lacks_the_graphs(built, verify, tmp_path, capsys):

@@ -32,10 +32,7 @@ def test_ranks_hear_each_other_and_a_pipelines_stages_are_found():
 
 
 def test_graphs_from_a_fake_group_give_eagers_losses_on_real_ranks(tmp_path):
-    """They are CPU graphs, which the stand-in node computes. Some of its ranks were not traced.
-
-    It compiles their C++, so it cannot be strict. That must be its only miss.
-    """
+    """They are CPU graphs, which the stand-in node computes. Some of its ranks were not traced."""
     job = [
         *TORCHRUN,
         "--nproc-per-node",
@@ -61,7 +58,7 @@ def test_graphs_from_a_fake_group_give_eagers_losses_on_real_ranks(tmp_path):
         assert compiled == pytest.approx(eager, rel=1e-5)
         assert len(set(eager)) == 3
     counts = json.loads(done.stdout)["stats"]
-    assert {miss["reason"] for miss in counts["details"]} == {"compiled on the node"}
+    assert (counts["details"], counts["module_hits"] > 0) == ([], True)
     assert counts["graph_hits"] == 4 * (3 * 2 + 1 + 2)  # DDP has three pieces
 
 
