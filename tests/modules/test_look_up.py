@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -92,7 +93,7 @@ def test_it_serves_the_same_files_in_another_place_and_stores_no_path_of_theirs(
     assert str(tmp_path) not in head
 
 
-@pytest.mark.parametrize("compiler", ["cc", "clang-22"])
+@pytest.mark.parametrize("compiler", ["cc", pytest.param("clang-22", marks=pytest.mark.clang)])
 @pytest.mark.parametrize(
     ("file", "text", "why"),
     [
@@ -113,6 +114,15 @@ def test_a_change_to_a_file_misses_by_its_name_and_both_versions_are_kept(projec
     assert factor_of(project.load(strict=True)) == 2
 
 
+def test_a_header_in_shared_memory_counts_as_any_other(project):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        (header := Path(folder, "factor.h")).write_text("#define FACTOR 5\n")
+        assert factor_of(project.load(f"-iquote{folder}")) == 5
+        header.write_text("#define FACTOR 6\n")
+        assert project.miss(f"-iquote{folder}") == "other source: factor.h differs"
+
+
+@pytest.mark.clang
 def test_an_object_that_is_left_beside_its_source_is_no_input(project):
     request, beside = project.request(), project.root / "src/factor.o"
 
@@ -150,7 +160,7 @@ def test_what_a_generator_reads_lists_and_takes_from_the_environment_counts(proj
     (script := project.root / "src/generate.py").write_text(
         "import glob, os, sys\n"
         "total = sum(int(open(name).read()) for name in glob.glob(sys.path[0] + '/tables/*.csv'))\n"
-        "print('#define FACTOR', total * int(os.getenv('TIMES', 1)))\n"
+        "print('#define FACTOR', total * int(os.getenv('LOGIT_THREADS', 1)))\n"
     )
 
     def build(scratch):
@@ -161,8 +171,8 @@ def test_what_a_generator_reads_lists_and_takes_from_the_environment_counts(proj
     (tables / "b.csv").write_text("1")
     assert project.miss() == "other source: tables/*.csv differs"
     (tables / "b.csv").unlink()
-    monkeypatch.setenv("TIMES", "2")
-    assert project.miss() == "other source: $TIMES is new"
+    monkeypatch.setenv("LOGIT_THREADS", "2")
+    assert project.miss() == "other source: $LOGIT_THREADS is new"
 
 
 def test_a_node_may_lack_a_header_of_the_systems_but_not_have_another(project, tmp_path):

@@ -25,13 +25,13 @@ _CHANGE_NO_CODE = ("cpp.cxx", "cpp.threads", "cpp.dynamic_threads", "cpp.vec_isa
 
 
 def _request(cache: Any, given: dict[str, Any]) -> Request:
-    config, isa = private("_inductor.config"), private("_inductor.cpu_vec_isa")
+    config, isa = private("_inductor.config"), private("_inductor.cpu_vec_isa").pick_vec_isa()
     texts = {name: given.pop(name, None) or "" for name in ("main_code", "optimized_code")}
     names = (name for name in config._config if name.startswith("cpp.") and name not in _CHANGE_NO_CODE)
     flags = {
         "options": [f"{name}={value}" for name, value in (given | cache.cpp_compile_command_flags).items()],
         "config": [f"{name}={getattr(config, name)}" for name in (*names, "aot_inductor.debug_compile")],
-        "vector instructions": [platform.machine(), isa.pick_vec_isa()],
+        "vector instructions": [platform.machine(), isa, isa.build_arch_flags()],
     }
     return Request("Inductor", "cpp_kernel", ANY, flags=flags, texts=texts)
 
