@@ -45,7 +45,9 @@ def test_gpus_of_the_node_are_added_with_their_exact_properties(rocm_build, monk
         ("gfx1036", 1, 65536),
     ]
     devices = [
-        SimpleNamespace(gcnArchName=name, multi_processor_count=units, regs_per_multiprocessor=registers)
+        SimpleNamespace(
+            name="", gcnArchName=name, multi_processor_count=units, regs_per_multiprocessor=registers
+        )
         for name, units, registers in gpus
     ]
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)

@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 from support import tools
-from torchext.compiler.toolchain import find_toolchain
 from torchext.gpu import native
 
 INCLUDE = Path(importlib.util.find_spec("triton").origin).parent / "backends/amd/include"
@@ -145,7 +144,7 @@ def test_answers_win_over_the_real_runtimes_versioned_symbols(tmp_path):
 @pytest.mark.clang
 def test_a_library_of_hip_kernels_loads_and_launches_with_no_runtime(tmp_path):
     hip = ["-xhip", "--offload-arch=gfx950", "-nogpulib", "-nogpuinc", "-no-hip-rt", "-D__HIP_PLATFORM_AMD__"]
-    assert ask(tmp_path, source=LAUNCHER, compiler=[find_toolchain().clang, *hip]) == {
+    assert ask(tmp_path, source=LAUNCHER, compiler=["clang-22", *hip]) == {
         "status": 0, "handles": 1, "refuses": 1, "attributes.maxThreadsPerBlock": 1024, "by_threads": 8,
         "by_lds": 2, "grid": 4 * 256, "block": 512, "read": 0, "copied": 5,
     }  # fmt: skip
