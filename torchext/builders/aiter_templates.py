@@ -58,10 +58,11 @@ def patch(patches: Patches, utils: Any, active: Active) -> None:
         @functools.cache
         def is_prebuilt(folder: str) -> bool:
             library, server = Path(utils.BUILD_DIR, folder, _FILENAME), active()
-            if original(folder) or not server or "chip_info" not in sys.modules:
-                return not original(folder)
-            is_hidden = server.is_rehearsal and library.is_relative_to(Path.home())
-            return not (is_hidden or misfit(library.read_bytes(), this_gpu()[0]))
+            if original(folder):
+                return False
+            if not server or "chip_info" not in sys.modules:
+                return True
+            return not (server.ignores(library) or misfit(library.read_bytes(), this_gpu()[0]))
 
         return lambda folder: folder not in served and not is_prebuilt(folder)
 

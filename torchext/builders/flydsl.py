@@ -4,7 +4,6 @@ import pickle
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from torchext.builders import Active
@@ -24,18 +23,12 @@ def patch(patches: Patches, module: Any, active: Active) -> None:
         texts = {"its code, or FlyDSL,": source, "an argument's type or constant": cache_key}
         return Request("FlyDSL", name, backend().target.arch, texts=texts)
 
-    def is_hidden(manager: Any) -> bool:
-        server = active()
-        return bool(server and server.is_rehearsal and manager.cache_dir.is_relative_to(Path.home()))
-
     def from_the_store(original: Any) -> Any:
         def get(manager: Any, cache_key: str) -> Any:
-            found = None if is_hidden(manager) else original(manager, cache_key)
-            if (
-                found is None
-                and (server := active())
-                and (data := server.find(request_of(manager, cache_key)))
-            ):
+            if (server := active()) is None:
+                return original(manager, cache_key)
+            found = None if server.ignores(manager.cache_dir) else original(manager, cache_key)
+            if found is None and (data := server.find(request_of(manager, cache_key))):
                 return pickle.loads(data)
             return found
 

@@ -33,7 +33,7 @@ def patch(patches: Patches, loader: Any, active: Active) -> None:
             return True
         where = {"arch": spec.compile_arch, "with_device": spec.has_device_code}
         folder = cache.build_key_dir(module_name=spec.module_name, build_key="", **where).parent
-        return folder.is_dir() and not (server.is_rehearsal and folder.is_relative_to(Path.home()))
+        return folder.is_dir() and not server.ignores(folder)
 
     def only_for_its_own_cache(compute: Any) -> Any:
         """That key asks each compiler for its version."""

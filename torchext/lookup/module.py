@@ -57,6 +57,10 @@ class ModuleServer:
                 os.fchmod(file.fileno(), os.fstat(file.fileno()).st_mode | 0o111)
         return path
 
+    def ignores(self, path: Path) -> bool:
+        """Whether it is in a builder's cache that a node will not have."""
+        return self.is_rehearsal and path.is_relative_to(Path.home())
+
     def knows(self, request: Request) -> bool:
         return any(self.store.keys(request.kind, request.prefix))
 
