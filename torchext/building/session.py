@@ -22,8 +22,8 @@ from torchext.compiler.foreign_ir import ForeignIr
 from torchext.compiler.from_ir import build_from_ir
 from torchext.compiler.pool import LocalPool
 from torchext.compiler.recipe import Recipe
-from torchext.errors import BuildError, BundleError, TorchextError, UsageError
-from torchext.processes import usable_cores
+from torchext.errors import BuildError, BundleError, TorchextError
+from torchext.processes import job_count
 from torchext.processes.supervision import Raised
 from torchext.progress import Progress
 from torchext.store import Pack, Store, write_pack
@@ -65,14 +65,12 @@ class BuildSession:
         shard: tuple[int, int] | None = None,
         progress: Progress | None = None,
     ) -> None:
-        if jobs is not None and jobs < 1:
-            raise UsageError(f"jobs must be at least 1, not {jobs}")
+        self.jobs = job_count(jobs)
         triton_root()  # without Triton, say so before any work
         self._started = time.monotonic()
         self.store = store
         self.codegen = codegen if isinstance(codegen, Codegen) else choose_codegen(codegen)
         self.progress = progress or Progress()
-        self.jobs = jobs or usable_cores()
         self.source: Contribution | None = None  # that is being built
         self.runs: list[RunReport] = []
         self.log: Path | None = None

@@ -18,6 +18,7 @@ from torchext.cli.source_options import (
 from torchext.errors import UsageError
 from torchext.gpu.reads import folded
 from torchext.job.misses import advice
+from torchext.processes import job_count
 from torchext.rehearsal.command import Command
 from torchext.targets import Profile, Software, parse_archs
 from torchext.workloads import ModelSource, SourceOptions, parse_source
@@ -53,8 +54,7 @@ def run(args: argparse.Namespace) -> Result:
     from torchext.store.verification import verify_pack
     from torchext.targets.installed import local_software
 
-    if args.jobs is not None and args.jobs < 1:
-        raise UsageError(f"jobs must be at least 1, not {args.jobs}")
+    jobs = job_count(args.jobs)
     access = access_of(args)
     like = None if args.like is None else open_like(args)
     source = None if like else _source(args)
@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> Result:
             return Result(verdict.to_json(), verdict.lines(), int(not verdict.ok))
         profiles = profiles or profiles_of(pack)
         runs = [
-            (each, start_from(pack, each, own, progress, access, args.jobs))
+            (each, start_from(pack, each, own, progress, access, jobs))
             for each, own in ([(source, profiles)] if source else parts)
         ]
 

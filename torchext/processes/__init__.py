@@ -2,7 +2,13 @@
 
 from torchext.processes.child import Child, ask, report_to, send
 from torchext.processes.scratch import Scratch
-from torchext.processes.supervision import fill_standard_streams, process_fields, stop_children, usable_cores
+from torchext.processes.supervision import (
+    fill_standard_streams,
+    job_count,
+    process_fields,
+    stop_children,
+    usable_cores,
+)
 from torchext.processes.tools import first_lines, run_tool
 
 __all__ = [
@@ -11,6 +17,7 @@ __all__ = [
     "ask",
     "fill_standard_streams",
     "first_lines",
+    "job_count",
     "process_fields",
     "report_to",
     "run_tool",

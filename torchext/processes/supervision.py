@@ -14,7 +14,7 @@ from pathlib import Path
 from subprocess import Popen
 from typing import Any, BinaryIO
 
-from torchext.errors import BuildError
+from torchext.errors import BuildError, UsageError
 
 # A new session would also get a share of the CPU of its own, whatever its priority.
 OWN_GROUP: dict[str, Any] = (
@@ -122,6 +122,13 @@ def failure(message: str, output: Iterable[str], status: int = 0, cause: Raised 
     error = BuildError(message, evidence=output, hint=hint if status == -signal.SIGKILL else None)
     error.__cause__ = cause
     return error
+
+
+def job_count(asked: int | None) -> int:
+    """For `-j`."""
+    if asked is not None and asked < 1:
+        raise UsageError(f"jobs must be at least 1, not {asked}")
+    return asked or usable_cores()
 
 
 def usable_cores() -> int:
