@@ -334,7 +334,7 @@ FORECASTS = Feature(
     torch: fx.graph_module._get_attr _ops.OpOverloadPacket
     """,
 )
-# Patched only where a release has them: _combo_sequential_autotune.
+# Patched only where a release has them: _combo_sequential_autotune, and Ray's validate_placement_group.
 # Used only under SGLang: torch._dynamo.eval_frame.reset_code.
 FEATURES = {name.lower(): value for name, value in list(globals().items()) if isinstance(value, Feature)}
 

@@ -163,10 +163,9 @@ def _listed(title: str, items: Sequence[str], *after: str) -> list[str]:
 def lines(report: BuildReport) -> list[str]:
     rows, notes = [], folded(report.notes)
     kernels = [(name, [*group]) for name, group in groupby(report.kernels, key=lambda kernel: kernel.name)]
-    if rest := kernels[_KERNELS_SHOWN - 1 :] if kernels[_KERNELS_SHOWN:] else []:
-        kernels[-len(rest) :] = [
-            (f"{len(rest)} more, which --json lists", [k for _, each in rest for k in each])
-        ]
+    if len(kernels) > _KERNELS_SHOWN:
+        kernels, rest = kernels[: _KERNELS_SHOWN - 1], kernels[_KERNELS_SHOWN - 1 :]
+        kernels.append((f"{len(rest)} more, which --json lists", [k for _, each in rest for k in each]))
     for name, configs in kernels:
         totals = [
             sum(k.slices[target].size for k in configs if target in k.slices) for target in report.targets

@@ -24,9 +24,7 @@ class Output:
         self._tail = collections.deque[str](maxlen=_LINES_KEPT)
         self._first_error: list[str] = []
         self._prefixes: set[str] = set()  # of the lines of its tracebacks that have yet to end
-        self._exceptions: dict[
-            str, str
-        ] = {}  # the lines that ended the others, by their text past the prefix
+        self._exceptions: dict[str, str] = {}  # the lines that ended the others, by their text alone
         self.errors: list[str] = []  # of its last traceback, with those that led to it
 
     def add(self, data: bytes) -> None:

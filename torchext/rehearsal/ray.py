@@ -50,5 +50,5 @@ def _refuse_more(patches: Patches, groups: Any, fail: Callable[[Exception], NoRe
 
         return check
 
-    for name in {"validate_placement_group"} & vars(groups).keys():
-        patches.wrap(groups, name, checking)
+    if "validate_placement_group" in vars(groups):
+        patches.wrap(groups, "validate_placement_group", checking)

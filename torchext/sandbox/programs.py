@@ -38,9 +38,7 @@ _NO_COMPILER = re.compile(
     r"|curl|wget|rsync|scp|git|\w+sum|(llvm-)?(objdump|objcopy|readelf|nm|strip|ar)|hipify.*|clang-format.*"
 )
 _SHOWN = 3
-IN_A_MODULES_BUILD = (
-    "_TORCHEXT_READS"  # a variable of the tools whose miss has been counted: see csrc/modules
-)
+IN_A_MODULES_BUILD = "_TORCHEXT_READS"  # a variable of tools whose miss is counted: see csrc/modules
 
 
 class Compile(NamedTuple):
