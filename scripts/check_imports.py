@@ -41,6 +41,7 @@ USE_TRITONS_INTERNALS = {
     *(f"compiler/{name}.py" for name in ("direct", "fingerprint", "lowering", "options", "request", "trace")),
     *("lookup/compiled_kernel.py", "lookup/kernel.py", "hooks/triton_patches.py", "hooks/winners.py"),
     *("compiler/library_names.py", "compiler/variables.py", "gpu/driver.py", "rehearsal/variants.py"),
+    "compiler/checked_globals.py",
 }
 LISTED = set(re.findall(r"\w+", (Path(__file__).parents[1] / "torchext/needs.py").read_text("utf-8")))
 

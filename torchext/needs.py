@@ -68,6 +68,7 @@ KERNELS = Feature(
     triton.compiler: ASTSource.parse_options make_backend
     triton.compiler.compiler: compile(src, target, options) CompiledKernel
     triton.runtime: driver cache.get_cache_manager jit.JITCallable jit.JITFunction
+    triton: knobs.cache.manager_class
     """,
 )
 COMPILING = Feature(

@@ -21,6 +21,7 @@ from torchext import StrictMiss
 from torchext.building.session import BuildSession
 from torchext.bundle import CodeObject
 from torchext.compiler import request
+from torchext.compiler.checked_globals import note_globals
 from torchext.compiler.options import backend_of, gpu_target
 from torchext.job import journal
 from torchext.lookup import compiled_kernel
@@ -145,11 +146,80 @@ def test_a_damaged_entry_is_a_counted_miss_and_is_mended():
     assert counts() == (1, 2, {"never seen": 1, "damaged": 1})
 
 
-def test_the_file_in_tritons_directory_is_checked_at_every_hit(pack):
+def for_inductor(target):
+    caller = {"__name__": "torch._inductor.runtime.triton_heuristics"}
+    return eval("compile_for(target)", caller, {"compile_for": compile_for, "target": target})
+
+
+def test_the_file_in_tritons_directory_is_checked_at_each_of_inductors_hits(pack):
     with torchext.enable(pack):
-        [path] = map(Path, compile_for("gfx942").metadata_group.values())
+        [path] = map(Path, for_inductor("gfx942").metadata_group.values())
         path.write_bytes(path.read_bytes() + b"\0")
-        assert compile_for("gfx942").kernel == path.read_bytes()
+        assert for_inductor("gfx942").kernel == path.read_bytes()
+
+
+def test_the_file_is_written_only_for_inductor_or_when_it_is_asked_for(pack):
+    cache = Path(os.environ["TRITON_CACHE_DIR"])
+    with torchext.enable(pack):
+        kernel = compile_for("gfx942")
+        assert not [*cache.rglob("*.hsaco")]
+        for_inductor("gfx90a")
+        [inductors] = cache.rglob("*.hsaco")
+    assert CodeObject.parse(inductors.read_bytes()).target == "gfx90a"
+    assert Path(kernel.metadata_group["scale.hsaco"]).read_bytes() == kernel.kernel
+
+
+GLOBALS = """
+import sys
+from triton.language import constexpr, load
+from triton.language.extra import libdevice
+SIZE, own, plain = tl.constexpr(4), sys.modules[__name__], lambda: 0
+@triton.jit
+def pure(x):
+    return x
+@triton.jit
+def sized(x):
+    return x + SIZE
+@triton.jit
+def kernel({}):
+    {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("parameters", "body", "is_hashed"),
+    [
+        ("x, N: tl.constexpr", "y = tl.math.exp(load(x)) + libdevice.sin(own.pure(N)) + pure(x)", False),
+        ("x, SIZE", "x + SIZE", False),
+        ("x", "x + SIZE", True),
+        ("x", "SIZE = SIZE.value + 1", True),
+        ("x", "sized(x)", True),
+        ("x", "own.sized(x)", True),
+        ("x, N: constexpr", "pass", True),
+        ("x, *, SIZE", "x + SIZE", True),
+        ("x", "plain()", True),
+        ("x", "own.plain()", True),
+        ("x", "a = b = x", True),
+    ],
+)
+def test_globals_are_noted_or_refused_as_by_tritons_hash(tmp_path, parameters, body, is_hashed):
+    def outcome(note):
+        kernel = load(tmp_path, GLOBALS.format(parameters, body)).kernel
+        try:
+            note(source(kernel))
+        except (RuntimeError, TypeError) as error:
+            return type(error), True
+        return [name for name, _ in kernel.used_global_vals], bool(kernel.hash)
+
+    assert outcome(note_globals) == (outcome(lambda src: src.hash())[0], is_hashed)
+
+
+def test_a_hit_leaves_a_launch_its_check_of_globals(tmp_path):
+    for _ in range(2):
+        kernel = load(tmp_path, GLOBALS.format("x", "tl.store(x, SIZE)")).kernel
+        with torchext.enable():
+            compile_for("gfx942", source(kernel))
+    assert (torchext.stats().hits, [name for name, _ in kernel.used_global_vals]) == (1, ["SIZE"])
 
 
 def test_the_file_has_the_whole_name_that_inductor_looks_for(tmp_path):

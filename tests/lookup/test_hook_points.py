@@ -80,6 +80,7 @@ def without(point):
     with torchext.enable(recorded):
         kernels = [compile(value) for value in (1, 2, 2)]
     assert all(kernel.kernel.startswith(b"\\x7fELF") for kernel in kernels)
+    dict(kernels[0].metadata_group)  # its file is written on demand
     try:
         with torchext.enable(recorded, strict=True):
             strict = compile(1).name

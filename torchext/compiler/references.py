@@ -6,6 +6,7 @@ import functools
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 Chain = tuple[str, tuple[str, ...]]  # `a.b.c`
 
@@ -19,6 +20,8 @@ class References:
     attributes: frozenset[str]  # read from anything else, such as a parameter or a result
     assigned: frozenset[str] = frozenset()  # locals that hide a global only once they are set
     imports: bool = False
+    annotations: tuple[Chain, ...] = ()  # in the signature
+    is_plain: bool = False  # its parameters are all positional, and it has no inner scope and no `a = b = c`
 
 
 @functools.lru_cache(maxsize=4096)
@@ -26,37 +29,43 @@ def references_in_source(source: str) -> References:
     (function,) = ast.parse(source).body
     assert isinstance(function, ast.FunctionDef)
     arguments = function.args
-    named = [
-        *arguments.posonlyargs,
-        *arguments.args,
-        *arguments.kwonlyargs,
-        arguments.vararg,
-        arguments.kwarg,
-    ]
-    parameters = {argument.arg for argument in named if argument}
+    special = [*arguments.posonlyargs, *arguments.kwonlyargs, arguments.vararg, arguments.kwarg]
+    named = [argument for argument in (*arguments.args, *special) if argument]
     chains: set[Chain] = set()
-    assigned, others = set(), set()
-    body: list[ast.AST] = list(function.body)
-    # Triton evaluates a callee's defaults in its module, where no parameter hides a global.
-    defaults: list[ast.AST] = [node for node in (*arguments.defaults, *arguments.kw_defaults) if node]
-    for nodes, hidden in ((body, parameters), (defaults, set())):
-        while nodes:
-            node = nodes.pop()
-            attributes = []
-            while isinstance(node, ast.Attribute):
-                attributes.append(node.attr)
-                node = node.value
-            if not isinstance(node, ast.Name):
-                others.update(attributes)
-                nodes.extend(ast.iter_child_nodes(node))
-            elif not isinstance(node.ctx, ast.Load):
-                assigned.add(node.id)
-                chains.add((node.id, ()))  # `X += 1` reads a global X
+    annotations: set[Chain] = set()
+    assigned: set[str] = set()
+    others: set[str] = set()
+    is_plain = not any(special)
+    walks: list[tuple[list[Any], set[str], set[Chain], set[str], set[str]]] = [
+        (list(function.body), {argument.arg for argument in named}, chains, assigned, others),
+        # Triton evaluates a callee's defaults in its module, where no parameter hides a global.
+        ([*arguments.defaults, *arguments.kw_defaults], set(), chains, assigned, others),
+        ([function.returns, *(argument.annotation for argument in named)], set(), annotations, set(), set()),
+    ]
+    for nodes, hidden, found, stored, rest in walks:
+        for node in nodes:  # it grows
+            attributes: tuple[str, ...] = ()
+            while (kind := type(node)) is ast.Attribute:
+                attributes, node = (node.attr, *attributes), node.value
+            if kind is not ast.Name:
+                rest.update(attributes)
+                if kind is list:
+                    nodes += node
+                elif kind is not ast.Constant:
+                    for field in getattr(kind, "_fields", ()):
+                        nodes.append(getattr(node, field))
+                    if kind is ast.arguments or (kind is ast.Assign and len(node.targets) > 1):
+                        is_plain = False
+            elif type(node.ctx) is not ast.Load:
+                stored.add(node.id)
+                found.add((node.id, ()))  # `X += 1` reads a global X
             elif node.id in hidden:
-                others.update(attributes)
+                rest.update(attributes)
             else:
-                chains.add((node.id, tuple(reversed(attributes))))
-    return References(tuple(sorted(chains)), frozenset(others), frozenset(assigned))
+                found.add((node.id, attributes))
+    return References(
+        tuple(sorted(chains)), frozenset(others), frozenset(assigned), False, tuple(annotations), is_plain
+    )
 
 
 @functools.lru_cache(maxsize=4096)

@@ -6,8 +6,9 @@ import hashlib
 import inspect
 import json
 import os
+import sys
 import types
-from collections import namedtuple
+from collections import UserDict, namedtuple
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -23,6 +24,7 @@ from torchext.compiler.options import backend_of, gpu_target
 from torchext.compiler.recipe import Recipe
 from torchext.compiler.request import KernelRequest
 from torchext.errors import BuildError
+from torchext.files import replacing
 from torchext.job.journal import warn_once
 from torchext.patching import MissingHookPoint, probing, require
 from torchext.store import Store
@@ -68,6 +70,17 @@ class _Asm(dict[str, Any]):
         return {**vars(self), "_store": None}  # Inductor's compile workers send kernels to their parent
 
 
+class _FileOnDemand(UserDict[str, str]):
+    """`kernel.metadata_group`, where the launcher is Triton's, which loads from memory."""
+
+    def __init__(self, directory: str, name: str, code: bytes) -> None:
+        self._file = directory, name, code
+
+    @functools.cached_property
+    def data(self) -> dict[str, str]:  # type: ignore[override]
+        return _as_file(*self._file)
+
+
 @functools.lru_cache(maxsize=8)
 def kernel_fields(constructor: Any) -> tuple[str, ...]:
     """The attributes that Triton's constructor sets, in order, or none if it cannot be skipped.
@@ -104,7 +117,8 @@ def compiled_kernel(request: KernelRequest, key: str, built: Slice, store: Store
         kernel.src, kernel.hash, kernel.name, kernel.kernel = request.src, name, metadata["name"], built.code
         kernel.metadata = _metadata_class(tuple(metadata))(**metadata)
         kernel.packed_metadata = backend_of(built.target).pack_metadata(kernel.metadata)
-        kernel.metadata_group = _as_file(name, f"{request.src.name[:_LONGEST_FILE_NAME]}.hsaco", built.code)
+        file = (name, f"{request.src.name[:_LONGEST_FILE_NAME]}.hsaco", built.code)
+        kernel.metadata_group = _as_file(*file) if _is_file_expected() else _FileOnDemand(*file)
         kernel.asm = {"hsaco": built.code}
     else:
         kernel = _constructed(request.src, metadata, built.code)
@@ -133,15 +147,27 @@ def _metadata_class(fields: tuple[str, ...]) -> Any:
     return namedtuple("KernelMetadata", sorted(fields))
 
 
+def _is_file_expected() -> bool:
+    """By Inductor, which finds it from the kernel's hash, or by another tool's cache manager."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame and not str(frame.f_globals.get("__name__")).startswith("torch._inductor."):
+        frame = frame.f_back
+    return bool(frame or knobs.cache.manager_class)
+
+
 def _as_file(directory: str, name: str, code: bytes) -> dict[str, str]:
-    """Inductor's static launcher loads from this file, and Triton never checks it. So each hit does."""
+    """Inductor's static launcher loads from this file, and Triton never checks it. So each use does."""
     try:
         if (path := _files.get(place := (knobs.cache.dir, directory, name))) and _holds(path, code):
             return {name: path}
         manager = triton.runtime.cache.get_cache_manager(directory)
         path = manager.get_file(name)
         if path is None or not _holds(path, code):
-            path = manager.put(code, name)
+            if knobs.cache.manager_class:
+                path = manager.put(code, name)
+            else:  # Triton's own `put` makes and removes a directory for each file
+                with replacing(Path(path := os.path.join(manager.cache_dir, name))) as file:
+                    file.write(code)
     except Exception as error:  # the manager may be another tool's, with errors of its own
         cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else repr(error)
         warn_once(f"Triton's cache cannot be written ({cause}), so Inductor may use its slower launcher")

@@ -12,6 +12,7 @@ from triton import knobs
 
 from torchext import settings
 from torchext.bundle import Bundle
+from torchext.compiler.checked_globals import note_globals
 from torchext.compiler.codegen import Codegen, choose_codegen
 from torchext.compiler.ensuring import ensure, without_stale
 from torchext.compiler.recipe import Recipe
@@ -79,9 +80,8 @@ class KernelServer:
         """`target` is Triton's GPUTarget or a processor's name. Errors in the kernel are Triton's own."""
         name, processor = str(getattr(src, "name", src)), getattr(target, "arch", target)
         self._thread.was_stored = False
-        # Triton notes the globals that it checks at each launch, and may refuse them. Inductor's are fixed.
-        if hasattr(src, "fn") and not str(src.fn.__module__).startswith(GENERATED):
-            src.hash()
+        if hasattr(src, "fn") and not str(src.fn.__module__).startswith(GENERATED):  # whose globals are fixed
+            note_globals(src)
         try:
             return self.look_up(src, processor, options)
         except Unservable as reason:
@@ -191,5 +191,5 @@ def _build_in_background(targets: list[str], cache: Cache, codegen: Codegen, rec
 def _tell_listener(kernel: Any, hit: bool, seconds: float) -> None:
     if listener := getattr(knobs.compilation, "listener", None):
         times = knobs.CompileTimes(ir_initialization=int(seconds * 1e6), lowering_stages=[], store_results=0)
-        metadata, files = kernel.metadata._asdict(), kernel.metadata_group
+        metadata, files = kernel.metadata._asdict(), dict(kernel.metadata_group)
         listener(src=kernel.src, metadata=metadata, metadata_group=files, times=times, cache_hit=hit)
