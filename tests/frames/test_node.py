@@ -54,8 +54,11 @@ def test_frames_serve_another_device_and_the_gate_counts_them(tmp_path):
     assert ["index" in miss["detail"] for miss in counts["frame_details"]] == [True, True, False]
     assert {each.device for each in node.launches()} == {3}
     assert node.calls("hipGraphLaunch")
-    start(tmp_path, pack, ["--tune"], ["breaks"])  # timing needs the compiler too
-    start(tmp_path, pack, ["--strict", "--skip-tracing"], ["breaks"], UNIMPORTED="torch._inductor.ir")
+    assert counts["skippable_seconds"] == 0
+    flags = ["--strict", "--skip-tracing"]
+    node, _ = start(tmp_path, pack, flags, ["breaks"], UNIMPORTED="torch._inductor.ir")
+    assert node.calls("hipEventElapsedTime")  # not even autotuning imports the compiler
+    assert start(tmp_path, pack, ["--strict"], ["breaks"])[1]["stats"]["skippable_seconds"] > 0
 
 
 def test_what_one_node_has_tuned_no_other_node_and_no_later_build_leaves_open(tmp_path):

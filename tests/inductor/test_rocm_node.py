@@ -1,5 +1,7 @@
 """A pack built by GPU name, with no GPU, starts ordinary programs on nodes that share none of its guesses."""
 
+import sys
+
 import pytest
 
 from support.fake_hip import MI250, MI300X
@@ -77,6 +79,30 @@ def test_the_pack_and_its_winners_serve_any_figure_for_registers(pack, started):
     old = RocmNode(pack.parent, [OLD_MI300X])
     assert_served(old.start("inference", pack=f"{pack},{scant.cache}"))
     assert old.calls("hipEventElapsedTime") == []
+
+
+TWO_RANKS = """
+import sys, torch
+from support.node.programs import convolution, stand_in_for_libraries
+libraries, outputs = stand_in_for_libraries(), []
+for device in range(int(sys.argv[1])):
+    torch.cuda.set_device(device)
+    model, x = convolution()
+    with torch.autocast("cuda", torch.bfloat16):
+        outputs.append(torch.compile(model.cuda(), backend="multiarch")(x.cuda()))
+for each in outputs:  # both have loaded the backward's kernels by now
+    each.backward(torch.ones_like(each))
+"""
+
+
+def test_a_rank_takes_the_winner_that_another_found_after_both_had_loaded_the_kernel(pack):
+    timings = []
+    for ranks in (1, 2):
+        node = RocmNode(pack.parent, [MI300X] * 2)
+        node.run([sys.executable, "-c", TWO_RANKS], ranks, env={"TORCHEXT_PACKS": pack, "TORCHEXT_STRICT": 1})
+        timings.append(len(node.calls("hipEventElapsedTime")))
+    assert timings[0] == timings[1] > 0
+    assert {each.device for each in node.launches()} == {0, 1}
 
 
 def test_a_block_that_each_graph_halves_again_is_in_the_pack_down_to_the_smallest(pack):

@@ -33,7 +33,7 @@ FIELDS = {
     KernelReport: "name key slices rejections",
     SliceReport: "size producer built",
     Stats: "hits builds misses graph_hits graph_misses details frame_hits frame_misses frame_details "
-    "module_hits module_misses",
+    "module_hits module_misses skippable_seconds",
     Miss: "kind name reason detail",
     SourceOptions: "dtype batch_sizes seq_lens dynamic mode inference_mode train autocast optimizer decode "
     "model_class trust_remote_code options any_size",

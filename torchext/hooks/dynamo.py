@@ -31,16 +31,21 @@ def patch(patches: Patches, role: Role, log: GraphLog) -> None:
             if Recording.current:
                 Recording.current.reads.refusal = "another function was compiled while it was traced"
                 return trace()
-            server, settings = triton_hook.active(), _settings(call)
-            is_ours = str(call["globals"].get("__name__")).startswith("torchext.")  # no node has those
-            is_replaced = role is Role.NODE and Backend.replacement
-            if not (server and settings and fleet.is_rocm_node()) or is_replaced or is_ours:
-                return trace()
-            return Frame(call, *settings, server, role, log).look_up(trace)
+            return frame.look_up(trace) if (frame := frame_of(call, role, log)) else trace()
 
         return _compile
 
     patches.wrap(convert, "_compile", serving)
+
+
+def frame_of(call: Mapping[str, Any], role: Role, log: GraphLog) -> Frame | None:
+    """None if this compile is not one for the store."""
+    server, settings = triton_hook.active(), _settings(call)
+    is_ours = str(call["globals"].get("__name__")).startswith("torchext.")  # no node has those
+    is_replaced = role is Role.NODE and Backend.replacement
+    if not (server and settings and fleet.is_rocm_node()) or is_replaced or is_ours:
+        return None
+    return Frame(call, *settings, server, role, log)
 
 
 def _settings(call: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]] | None:

@@ -2,7 +2,7 @@
 
 from torchext import needs, settings
 from torchext._imports import when_imported
-from torchext.hooks import aoti, cached_kernels, compile_pool, templates, triton_hook, tuning
+from torchext.hooks import aoti, cached_kernels, compile_pool, templates, traces, triton_hook, tuning
 from torchext.lookup.role import GraphLog, Role
 from torchext.patching import Patches
 
@@ -68,15 +68,20 @@ def enable(
 def _patch_dynamo() -> None:
     global _dynamos
     _dynamos.undo()
-    server = triton_hook.active()
-    if server and (settings.flag(settings.SKIP_TRACING) or server.tunes) and needs.FRAMES.is_available():
-        from torchext.hooks import dynamo
-        from torchext.inductor import imports
+    if (server := triton_hook.active()) is None:
+        return
+    with Patches() as patches:
+        if (settings.flag(settings.SKIP_TRACING) or server.tunes) and needs.FRAMES.is_available():
+            from torchext.hooks import dynamo
+            from torchext.inductor import imports
 
-        with Patches() as patches:
             dynamo.patch(patches, Role.NODE, GraphLog())
             imports.patch(patches)
-            _dynamos = patches.keep()
+        elif not server.is_recorder and needs.TRACES.is_available():
+            traces.count_needless(patches, server.store)
+        if needs.TRACES.is_available():
+            traces.collect_seldom(patches)
+        _dynamos = patches.keep()
 
 
 def _patch_inductor() -> None:

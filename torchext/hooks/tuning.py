@@ -39,6 +39,19 @@ def has_winner(kernel: Any) -> bool:
     return (kernel.autotune_cache_info or {}).get("autotune_cache_state") == "hit"
 
 
+def _late_winner(kernel: Any) -> Any:
+    """Its launcher, if any. A search goes on from the times themselves."""
+    place, file = getattr(getattr(kernel.save_cache_hook, "__self__", None), "local_cache", None) or (
+        None,
+        "",
+    )
+    if isinstance(place, Winner) and not place.is_searched_for and (stored := place.get(file)):
+        return next(
+            (each for each in kernel.launchers if each.cache_hash == stored.get("triton_cache_hash")), None
+        )
+    return None
+
+
 def patch(patches: Patches) -> None:
     compiler_config = private("compiler.config")
 
@@ -65,7 +78,20 @@ def patch(patches: Patches) -> None:
 
         return scale
 
+    def unless_timed(original: Any) -> Any:
+        """Another rank may have found the winner since the kernel was loaded. None waits for that."""
+
+        def choose(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+            with Patches() as untimed:
+                if winner := _late_winner(kernel):
+                    vars(kernel)["bench"] = lambda launcher, *_, **__: float(launcher is not winner)
+                    untimed.on_undo(lambda: vars(kernel).pop("bench"))
+                return original(kernel, *args, **kwargs)
+
+        return choose
+
     autotuner = private("_inductor.runtime.triton_heuristics").CachingAutotuner
     patches.wrap(private("_inductor.runtime.autotune_cache").AutotuneCache, "create", through_the_store)
     patches.wrap(autotuner, "_dynamic_scale_rblock", unless_tuned)
+    patches.wrap(autotuner, "autotune_to_one_config", unless_timed)
     searches.patch(patches, autotuner)

@@ -1,8 +1,9 @@
 """Hits, builds and misses."""
 
+import os
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -27,6 +28,7 @@ class Stats:
     frame_details: tuple[Miss, ...] = ()  # apart, since such a miss compiles nothing
     module_hits: int = 0
     module_misses: Mapping[str, int] = field(default_factory=dict)
+    skippable_seconds: float = 0.0  # of tracing what has stored frames, in the process that had the most
 
     @classmethod
     def of(cls, events: Iterable[journal.Event]) -> "Stats":
@@ -49,7 +51,11 @@ class Stats:
         )
         graphs = (total("hit", "graph"), by_reason("graph"), tuple(others))
         modules = (total("hit", "module"), by_reason("module"))
-        return cls(*kernels, *graphs, total("hit", "frame"), by_reason("frame"), frames, *modules)
+        traced = defaultdict[str, float](float)
+        for _, process, seconds in (event for event in counts.elements() if event[0] == "traced"):
+            traced[process] += float(seconds)
+        skippable = round(max(traced.values(), default=0.0), 3)
+        return cls(*kernels, *graphs, total("hit", "frame"), by_reason("frame"), frames, *modules, skippable)
 
     def summary(self) -> str:
         line = f"kernels: {_counts(self.hits, self.misses)}, {self.builds} built"
@@ -59,6 +65,8 @@ class Stats:
             line += f"; frames: {_counts(self.frame_hits, self.frame_misses)}"
         if self.module_hits or self.module_misses:
             line += f"; modules: {_counts(self.module_hits, self.module_misses)}"
+        if self.skippable_seconds >= 1:
+            line += f"; --skip-tracing would have saved about {self.skippable_seconds:.0f} s"
         return line
 
     def to_json(self) -> dict[str, Any]:
@@ -86,13 +94,22 @@ def count_build(kind: str, name: str) -> None:
     journal.write("build", kind, name)
 
 
+def count_needless_trace(seconds: float) -> None:
+    journal.write("traced", str(os.getpid()), f"{seconds:.3f}")
+
+
+def seconds_of_compiles() -> float:
+    """This thread's, so far."""
+    return getattr(_thread, "seconds", 0.0)
+
+
 @contextmanager
 def count_seconds(kind: str) -> Iterator[None]:
     """Around a compile. What this thread counts meanwhile, for a graph's kernels, is not counted twice."""
-    started, counted = time.monotonic(), getattr(_thread, "seconds", 0.0)
+    started, counted = time.monotonic(), seconds_of_compiles()
     try:
         yield
     finally:
-        own = counted + time.monotonic() - started - getattr(_thread, "seconds", 0.0)
-        _thread.seconds = getattr(_thread, "seconds", 0.0) + own
+        own = counted + time.monotonic() - started - seconds_of_compiles()
+        _thread.seconds = seconds_of_compiles() + own
         journal.write("seconds", kind, f"{own:.3f}")

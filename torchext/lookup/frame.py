@@ -74,6 +74,12 @@ class Frame:
             self._save(key, recording, result.guarded_code)
         return result
 
+    def is_stored(self) -> bool:
+        """Whether there is a frame with its key, whatever the guards would say."""
+        return isinstance(key := self._make_key(), Key) and any(
+            self._store.keys(self._place.kind, key.prefix)
+        )
+
     def _make_key(self) -> Key | Difference:
         code, _, module, _ = self._frame
         try:
