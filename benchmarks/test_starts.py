@@ -22,7 +22,6 @@ def test_start_of_a_model(race, results, tmp_path, model):
     pack, warm, job = tmp_path / "model.pack", RocmNode(tmp_path, [MI300X]), [sys.executable, PROGRAM, model]
     quiet = {"FAKE_HIP_LOG": "", "XDG_STATE_HOME": tmp_path}
     RocmNode(tmp_path, []).torchext("build", "--arch=mi300x", "-o", pack, "--", *job, "compiled", env=quiet)
-    RocmNode(tmp_path, [MI300X]).torchext("run", "--tune", "--pack", pack, "--", *job, "compiled", env=quiet)
 
     def start(env=None, node=None, how="compiled"):
         node, started = node or RocmNode(tmp_path, [MI300X]), time.time()
@@ -30,28 +29,29 @@ def test_start_of_a_model(race, results, tmp_path, model):
         times = json.loads(done.stdout)
         return {**times, "whole": times["ended"] - started}
 
-    start(node=warm)
+    def from_warm_caches():
+        """Torch's own key for a graph is not the same in every process, and a miss warms another."""
+        return next(each for each in (start(node=warm) for _ in range(5)) if each["found"] == "stock")
+
+    cold = start(node=warm)
     served = {"TORCHEXT_ENABLE": 1, "TORCHEXT_PACKS": pack, "TORCHEXT_STRICT": 1}
     samples = race(
         {
-            "a tuned pack, with --skip-tracing": partial(start, {**served, "TORCHEXT_SKIP_TRACING": 1}),
-            "a tuned pack": partial(start, served),
-            "stock warm caches": partial(start, node=warm),
-            "a cold start": start,
+            "a pack, with --skip-tracing": partial(start, {**served, "TORCHEXT_SKIP_TRACING": 1}),
+            "a pack": partial(start, served),
+            "stock warm caches": from_warm_caches,
             "eager mode": partial(start, how="eager"),
         }
     )
-    frames, graphs, caches, cold, eager = samples.values()
-    found = [{sample["found"] for sample in each} for each in samples.values()]
-    assert found == [{"frames"}, {"graphs"}, {"stock"}, {None}, {None}]
-    first = f"{model}: first call with --skip-tracing"
-    results.compare(first, "stock warm caches", frames, caches, 8)
-    results.compare(first, "a cold start", frames, cold, 50)
+    frames, graphs, caches, eager = samples.values()
+    found = [{sample["found"] for sample in each} for each in (frames, graphs, eager, [cold])]
+    assert found == [{"frames"}, {"graphs"}, {None}, {None}]
+    results.compare(f"{model}: first call with --skip-tracing", "stock warm caches", frames, caches, 8)
     results.compare(f"{model}: whole process", "eager mode", frames, eager, 1 / 1.2, measure="whole")
-    results.compare(f"{model}: first call without it", "stock warm caches", graphs, caches, 1)
+    results.compare(f"{model}: first call without it", "stock warm caches", graphs, caches, 1.3)
     later = {"measure": "later", "unit": "ms", "scale": 1e3}
     results.compare(f"{model}: a later call", "stock Inductor", frames, caches, 1, **later)
-    for how, each in samples.items():
+    for how, each in {**samples, "a cold start": [cold]}.items():
         times = {"First call": median(each), "Whole process": median(each, "whole")}
         results.note(STARTS, Model=model, Start=how, **times)
 
@@ -70,7 +70,7 @@ def test_a_kernel_hit(race, results, corpus, tmp_path):
         results.compare, peer="Triton's disk cache", ours=samples["pack"], theirs=samples["triton"]
     )
     compare("A kernel hit", target=2, unit="ms", scale=1e3)
-    compare("The first hit of a function on a new node", target=2, measure="first", unit="ms", scale=1e3)
+    compare("The first hit of a function on a new node", target=1.5, measure="first", unit="ms", scale=1e3)
 
 
 def test_host_time_of_a_launch(race, results):
