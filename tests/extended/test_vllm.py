@@ -82,14 +82,14 @@ def test_a_server_starts_and_answers_without_compiling(builder, build, tmp_path,
         arguments = [elsewhere, *flags, "--kv-cache-memory-bytes", KV_BYTES[name]]
         variables = {"VLLM_ENGINE_READY_TIMEOUT_S": 999}
         plan = functools.partial(traffic.for_the_gate, [{"prompt_logprobs": 3}], seed=gpu.compute_units)
-        with serving(
-            machine(tmp_path, [gpu] * ranks), ["--pack", pack, "--strict"], arguments, variables
-        ) as server:
+        node = machine(tmp_path, [gpu] * ranks)
+        with serving(node, ["--pack", pack, "--strict"], arguments, variables) as server:
             answers = traffic.exchange(server.port, plan) if server.seconds else []
             codes = [response.status_code for _, response in answers]
         assert codes == [200] * 50, server.log
         assert (server.stats["details"], server.stats["builds"], server.stats["graph_hits"]) == ([], 0, ranks)
         assert not any(words in server.log for words in COMPILED)
+        assert not (node.directory / "vllm/modelinfos").exists()  # so it has inspected no class
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(on_node, gpus.split(",")))

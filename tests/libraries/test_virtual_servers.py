@@ -8,6 +8,8 @@ import pytest
 from support import tools
 from support.node import RocmNode
 from torchext.libraries import traffic
+from torchext.store import Pack
+from torchext.store.entry import HELPERS
 
 PACKAGES = tools.TESTS / "support/servers/small"
 
@@ -49,6 +51,13 @@ def test_the_report_says_what_was_exercised_and_what_could_not_be_answered(built
     ):
         assert any(words in note for note in built["notes"]), words
     assert not any("small::scale" in note or "longer run" in note for note in built["notes"])
+
+
+def test_the_pack_has_what_vllm_found_out_about_the_models_class(machine, built):
+    pack = Pack(machine[1] / "pack")
+    [entry] = (data for key in pack.keys(HELPERS) if b"Llama" in (data := pack.get(HELPERS, key)))
+    assert "model_executor/models/llama.py" in json.loads(entry)["files"]
+    assert "torch" in json.loads(entry)["distributions"] and b'"/' not in entry
 
 
 def test_other_requests_and_a_kv_cache_over_2_gib_compile_nothing(machine, built):

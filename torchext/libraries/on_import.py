@@ -19,6 +19,9 @@ def install_hooks(role: Role, log: GraphLog) -> None:
 
     when_imported("vllm.compilation.decorators", lambda: _ours("vllm.graphs").serve(_patches, role, log))
     when_imported("vllm.utils.jit_monitor", lambda: _ours("vllm.monitor").patch(_patches, role is Role.NODE))
+    when_imported(
+        "vllm.model_executor.models.registry", lambda: _ours("vllm.model_info").serve(_patches, role)
+    )
     if role is not Role.NODE:
         when_imported("vllm", lambda: start_virtually("vllm.virtual"))
         when_imported("sglang", lambda: start_virtually("sglang"))

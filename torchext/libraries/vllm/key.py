@@ -17,23 +17,9 @@ from vllm.config.utils import normalize_value
 from torchext.graphs.key import Place, in_the_code
 from torchext.keys.key import VLLM, Key
 from torchext.keys.values import part_text, plain_text
+from torchext.libraries.vllm.variables import variables_of
 from torchext.redaction import redact_variable
 
-# Unless it is a switch, such as one for a fast path.
-_PLACES = re.compile(r".*(_PATH|_HOME|_DIR|_IPS?|_HOST|_PORT|_URL|TIMEOUT.*)")
-# How vLLM was built, its logs and its front end, and how processes find each other.
-_HARMLESS_VARIABLES = re.compile(
-    r"""(VLLM_)?(
-        (BUILD|LOG|USAGE|RAY|MOONCAKE|P2P|NIC|GPU_NIC|LORA_RESOLVER|GPT_OSS|TOOL|USE_RUST)_.*
-        | .*PRECOMPILED.* | CMAKE_BUILD_TYPE | NVCC_THREADS | VERBOSE | IMAGE_TAG | DOCKER_BUILD_CONTEXT
-        | CONFIGURE_LOGGING | DISABLE_LOG_LOGO | PROCESS_NAME_PREFIX | GC_DEBUG
-        | MAX_(N_SEQUENCES|COMPLETION_PROMPTS|STOP_STRINGS|.*BAD_WORDS.*|MEDIA_.*) | SYSTEM_START_DATE
-        | ALLOW_(LONG_MAX_MODEL_LEN|RUNTIME_LORA_UPDATING|INSECURE_SERIALIZATION) | ENABLE_RESPONSES_API_STORE
-        | PLUGINS | USE_FASTOKENS | XGRAMMAR_CACHE_MB | FASTSAFETENSORS_QUEUE_SIZE
-        | MQ_MAX_CHUNK_BYTES_MB | SKIP_P2P_CHECK | DP_RANK.*
-    )""",
-    re.VERBOSE,
-)
 # Where the model lies, and the defaults of requests. Its configuration stands for it.
 _HARMLESS_FIELDS = re.compile(
     r"model|model_weights|(code_)?revision|(override_)?generation_config|max_logprobs|.*timeout_seconds"
@@ -66,11 +52,7 @@ class _View:
 def make_key(model: Any, place: Place) -> Key:
     config, parts = model.vllm_config, dict[str, Any]()
     digest = _View(config, "", parts).compute_hash()
-    parts |= {
-        name: value
-        for name, value in envs.compile_factors().items()
-        if not (_HARMLESS_VARIABLES.fullmatch(name) or (_PLACES.fullmatch(name) and type(value) is not bool))
-    }
+    parts |= variables_of(envs)
     parts |= in_the_code(torch._inductor.config.save_config_portable(), "torch._inductor.config.")
     parts |= in_the_code(torch._functorch.config.save_config_portable(), "functorch.")
     parts |= {

@@ -39,7 +39,9 @@ def main():
     import vllm.compilation.decorators  # noqa: F401
     from torchext.processes import send
     from torchext.rehearsal import messages, variants
+    from vllm.model_executor.models import registry
 
+    registry._LazyRegisteredModel().inspect_model_cls()
     blocks = int(sys.argv[1])
     cache = torch.empty(blocks, 1 << 16, dtype=torch.uint8, device="cuda")
     out = outer(norm(torch.empty(1 << 16, dtype=torch.uint8, device="cuda")))

@@ -1,0 +1,1 @@
+_GCN_ARCH = "gfx942"
