@@ -32,5 +32,5 @@ def test_vllm_until_ready(race, results, tmp_path):
             "its own warm caches": lambda: start(node=warm),
         }
     )
-    for peer in ("cold", "its own warm caches"):
-        results.compare("vLLM until it is ready", peer, samples["from a pack"], samples[peer], None)
+    for peer, target in {"cold": None, "its own warm caches": 1.1}.items():
+        results.compare("vLLM until it is ready", peer, samples["from a pack"], samples[peer], target)

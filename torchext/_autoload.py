@@ -5,6 +5,7 @@ unset it imports nothing, and with it set it only counts compilers until the pro
 """
 
 import os
+import sys
 import threading
 from typing import TYPE_CHECKING
 
@@ -29,6 +30,7 @@ def autoload() -> None:
     from torchext._imports import when_imported
     from torchext.errors import UsageError
     from torchext.job.compilers import count_compilers
+    from torchext.libraries.vllm.collector import postpone_full_collection
     from torchext.patching import Patches
 
     try:
@@ -37,6 +39,10 @@ def autoload() -> None:
             when_imported("triton", meanwhile.undo)
             when_imported("triton", _enable)
             _await_builders()
+            if "vllm" in sys.modules:  # it is importing torch
+                postpone_full_collection()
+            else:
+                when_imported("vllm", postpone_full_collection)
     except UsageError as error:
         logging.getLogger("torchext").warning("torchext stays off: %s", error)
 

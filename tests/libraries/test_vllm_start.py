@@ -1,5 +1,6 @@
 """What spares vLLM work before it loads a model, shown with a small package that passes for it."""
 
+import gc
 import importlib.metadata
 import shutil
 import sys
@@ -10,6 +11,7 @@ import pytest
 from support import tools
 from torchext.hooks import triton_hook
 from torchext.libraries.vllm import model_info
+from torchext.libraries.vllm.collector import postpone_full_collection
 from torchext.lookup.role import Role
 from torchext.patching import Patches
 from torchext.store import Cache, Store, write_pack
@@ -123,3 +125,71 @@ def test_the_gate_stores_nothing_and_a_malformed_entry_is_a_miss(vllm):
     [key] = vllm.store.keys(HELPERS)
     vllm.store.cache.put(HELPERS, key, b"[]")
     assert [vllm.inspects(), vllm.inspects()] == [True, False]
+
+
+POSTPONING = """
+import gc
+from torchext._autoload import autoload
+
+gc.set_threshold(700, 10, 10)
+{}
+print(gc.get_threshold())
+gc.collect(1)
+gc.set_threshold(800)
+print(gc.get_threshold())
+gc.collect()
+print(gc.get_threshold(), gc.callbacks)
+"""
+
+
+@pytest.mark.parametrize(
+    ("start", "third"),
+    [("autoload(); import vllm", 500), ("import vllm; autoload()", 500), ("autoload()", 10)],
+)
+def test_only_the_first_full_collection_waits_and_only_in_vllm(tmp_path, start, third):
+    (tmp_path / "vllm.py").touch()
+    done = tools.python("-c", POSTPONING.format(start), env={"TORCHEXT_ENABLE": "1"}, cwd=tmp_path)
+    assert done.stdout.splitlines() == [f"(700, 10, {third})", f"(800, 10, {third})", "(800, 10, 10) []"]
+
+
+def test_a_programs_own_threshold_and_callbacks_are_kept(monkeypatch):
+    monkeypatch.setattr(gc, "callbacks", callbacks := [])
+    before = gc.get_threshold()
+    try:
+        postpone_full_collection()
+        gc.set_threshold(700, 10, 7)
+        callbacks.append(print)
+        callbacks[0]("start", {"generation": 2})
+        assert (gc.get_threshold(), len(callbacks)) == ((700, 10, 7), 2)
+    finally:
+        gc.set_threshold(*before)
+
+
+LOADING = """
+import contextlib, gc, sys, types, weakref
+from torchext.libraries.vllm import collector
+from torchext.patching import Patches
+
+class Worker:
+    def __init__(self):
+        self.cycle = self
+
+    def load_model(self, garbage):
+        new = weakref.ref(Worker())
+        gc.collect()
+        print(garbage(), new(), gc.get_freeze_count() > 1000)
+        raise MemoryError
+
+sys.modules["vllm.v1.worker.gpu_worker"] = types.SimpleNamespace(Worker=Worker)
+collector.patch(Patches())
+for _ in range(2):
+    with contextlib.suppress(MemoryError):
+        Worker().load_model(weakref.ref(Worker()))
+    print(gc.get_freeze_count() > 1000)
+    gc.freeze()
+"""
+
+
+def test_loading_a_model_collects_all_garbage_and_leaves_frozen_only_what_the_program_froze():
+    lines = tools.python("-c", LOADING).stdout.splitlines()
+    assert lines == ["None None True", "False", "None None True", "True"]

@@ -22,6 +22,7 @@ def install_hooks(role: Role, log: GraphLog) -> None:
     when_imported(
         "vllm.model_executor.models.registry", lambda: _ours("vllm.model_info").serve(_patches, role)
     )
+    when_imported("vllm.v1.worker.gpu_worker", lambda: _ours("vllm.collector").patch(_patches))
     if role is not Role.NODE:
         when_imported("vllm", lambda: start_virtually("vllm.virtual"))
         when_imported("sglang", lambda: start_virtually("sglang"))
