@@ -22,7 +22,7 @@ _MAY_SKIP = {"needs an AMD GPU", "needs an NVIDIA GPU"}
 _MAY_SKIP_IN_THE_MATRIX = {
     "needs a CUDA build of torch",
     "needs the builds that the released packs were made with",
-    "frames are refused",
+    "this torch has no stored graphs",
     "this Triton's aggregates do not list their fields",
     "clang 19 crashes on this Triton's noinline functions",
 }

@@ -234,28 +234,31 @@ DECISIONS = Feature(
 FRAMES = Feature(
     "frames are neither stored nor used, so Dynamo traces as usual",
     """
-    torch._C._dynamo.guards: GuardManager RootGuardManager.get_local_state DictGuardManager GlobalStateGuard
+    torch._C._dynamo.guards: GuardManager RootGuardManager DictGuardManager GlobalStateGuard
     torch._C: DispatchKeySet.from_raw_repr _jit_get_schemas_for_operator
     torch._dynamo.convert_frame: _compile(code, globals, locals, closure, compiler_fn, cache_size, compile_id)
     torch._dynamo.convert_frame: exceeds_recompile_limit innermost_backend wrap_guarded_code get_compile_pg
-    torch._dynamo.guards: GuardBuilder.add_python_lambda_leaf_guard_to_root GuardManagerWrapper(local_state)
+    torch._dynamo.guards: GuardBuilder.add_python_lambda_leaf_guard_to_root GuardManagerWrapper
     torch._dynamo.guards: CheckFunctionManager(f_code, output_graph) build_guard_function _get_closure_vars
     torch._dynamo.variables: builder.VariableBuilder functions.invoke_and_store_as_constant
-    torch._dynamo.variables: TorchInGraphFunctionVariable.call_function PythonModuleVariable.tp_getattro_impl
-    torch._dynamo.variables: ConstDictVariable.clone SetVariable BuiltinVariable.call_dir ConstantVariable
+    torch._dynamo.variables: TorchInGraphFunctionVariable.call_function PythonModuleVariable
+    torch._dynamo.variables: ConstDictVariable.clone SetVariable.set_items BuiltinVariable ConstantVariable
     torch._dynamo.variables.dicts: DictViewVariable
     torch._dynamo.symbolic_convert: InstructionTranslatorBase.load_builtin InstructionTranslator.current_tx
+    torch._dynamo.symbolic_convert: InstructionTranslatorBase.run
     torch._dynamo: source.NonSerializableSetGetItemSource.reconstruct source.CurrentStreamSource.reconstruct
     torch._dynamo: codegen.PyCodegen.get_instructions
-    torch._dynamo.output_graph: OutputGraph.resolve_source_value
+    torch._C: _dispatch_tls_local_include_set _dispatch_tls_local_exclude_set
+    torch._functorch._aot_autograd.utils: top_saved_tensors_hooks saved_tensors_hooks_are_inlineable
     torch._decomp: decomposition_table
     torch._dynamo: config.error_on_recompile eval_frame.skip_code output_graph.get_builtins_dict
+    torch._dynamo: config.patch config.use_lamba_guard_for_object_aliasing polyfills
     torch._dynamo: resume_execution.ContinueExecutionCache.lookup source.is_from_skip_guard_source
     torch._dynamo: pgo.update_automatic_dynamic pgo.get_code_state pgo.CodeId.make utils.CleanupHook.create
     torch._dynamo.output_graph: OutputGraph.call_user_compiler(gm, example_inputs)
     torch._inductor.config: triton.cudagraphs get_config_copy
     torch: _TorchCompileWrapper _TorchCompileInductorWrapper.get_compiler_config
-    torch._dynamo.eval_frame: get_compiler_fn
+    torch._dynamo.eval_frame: get_compiler_fn innermost_fn
     torch._inductor.cudagraph_utils: BoxedDeviceIndex
     torch._inductor.utils: BoxedBool clone_preserve_strides
     torch._inductor.runtime.triton_heuristics: CachingAutotuner.maybe_clone_args
@@ -263,7 +266,7 @@ FRAMES = Feature(
     torch: _guards.ChainedSource overrides._get_current_function_mode_stack utils._device.CURRENT_DEVICE
     torch: utils._pytree.SUPPORTED_NODES fx.experimental.symbolic_shapes.ShapeEnv
     """,
-    releases=("2.14",),
+    releases=("2.11", "2.12", "2.13", "2.14", "2.15", "2.16"),
 )
 TRACES = Feature(
     "Dynamo's traces are a little slower, and are not timed",
@@ -342,6 +345,8 @@ FORECASTS = Feature(
     """,
 )
 # Patched only where a release has them: _combo_sequential_autotune, and Ray's validate_placement_group.
+# Used by frames where a release has them: tp_getattro_impl or var_getattr, SideEffectsProxyDict,
+# EnumVariable, get_local_state, py_operator and temporarily_clear_torch_function_mode_stack.
 # Used only under SGLang: torch._dynamo.eval_frame.reset_code.
 FEATURES = {name.lower(): value for name, value in list(globals().items()) if isinstance(value, Feature)}
 

@@ -5,7 +5,6 @@ import pytest
 
 from support import tasks, tools
 from support.fake_hip import MI250, MI300X, MIXED, FakeNode, Gpu
-from torchext import needs
 from torchext.doctor.results import CheckResult
 from torchext.doctor.selftest import check_devices
 from torchext.loader.hip import Device
@@ -37,8 +36,7 @@ def test_what_torch_and_triton_lack_is_listed_by_feature(tmp_path):
         "import sys; sys.modules['torch._inductor.rocm_multiarch_utils'] = None"
     )
     lacking = tools.document("doctor", env={"PYTHONPATH": str(tmp_path)})["lacking"]
-    has_frames = local_software().torch[:4] in needs.FRAMES.releases
-    assert lacking.keys() == {"aoti_bundles", *([] if has_frames else ["frames"])}
+    assert lacking.keys() == {"aoti_bundles"}
     assert "torch._inductor.rocm_multiarch_utils cannot be imported" in lacking["aoti_bundles"]
 
 

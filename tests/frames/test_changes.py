@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from support.frames import LITE, imported, is_close, needs_frames, outcome, serving
+from support.frames import LITE, RELEASE, imported, is_close, needs_frames, outcome, serving
 from torchext import StrictMiss
 from torchext.lookup.role import Role
 from torchext.store import Store
@@ -253,6 +253,12 @@ inputs[1] = inputs[0].view(2, 4)
 inputs[1] = model.blocks[0].shift.expand(1, 4)
 inputs[1].marked = 1
 """.strip().splitlines()
+if RELEASE < (2, 14):  # Dynamo breaks the graph there
+    PROGRAM = PROGRAM.replace("library.LEVEL.get(), ", "")
+    PATCHES.remove("library.LEVEL.set(2)")
+if RELEASE < (2, 12):
+    PROGRAM = PROGRAM.replace('importlib.util.find_spec("frames_absent") is None,', "")
+    PATCHES = [each for each in PATCHES if "frames_absent" not in each]
 
 
 def double_the_input_of_norms(module, args):

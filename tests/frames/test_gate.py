@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._dynamo.guards import GuardBuilder
 
 from support.frames import LITE, imported, needs_frames, serving
 from torchext import needs
@@ -40,6 +41,7 @@ def run(folder, role, name="in_the_graph", moved=False, sizes=(4,), strict=False
 )
 def test_a_check_that_is_broken_on_purpose_shows(tmp_path, monkeypatch, name, why):
     monkeypatch.setattr(facts, "_moved", lambda _: "")
+    monkeypatch.setattr(GuardBuilder, "ORDERED_DICT_ORDER_MATCH", lambda *_: None, raising=False)
     run(tmp_path, Role.BUILD, name)
     with monkeypatch.context() as patch:  # so that only the frame is at fault
         patch.setattr(dynamo, "patch", lambda *_: None)
@@ -67,14 +69,16 @@ def test_an_earlier_frame_misses_and_its_graph_hits(tmp_path, monkeypatch):
     assert (miss.kind, "build it again" in miss.detail) == ("frame", True)
 
 
-@pytest.mark.parametrize(("release", "count"), [(torch.__version__, 1), ("2.140.0", 0)])
-def test_a_build_says_why_it_can_store_no_frame(monkeypatch, release, count):
+@pytest.mark.parametrize(
+    ("release", "why"), [(torch.__version__, "torch.gone does not exist"), ("2.140.0", "not on 2.140")]
+)
+def test_a_build_says_why_it_can_store_no_frame(monkeypatch, release, why):
     monkeypatch.setattr(needs, "FRAMES", needs.Feature("", "torch: gone", releases=needs.FRAMES.releases))
     monkeypatch.setattr(torch, "__version__", release)
     traced = []
     with Patches() as patches:
         other_backends.patch(patches, Backend(Role.BUILD, log=GraphLog(traced=traced.append)))
-    assert traced == ["every frame: torch.gone does not exist in this release"] * count
+    assert [(each.partition(":")[0], why in each) for each in traced] == [("every frame", True)]
 
 
 DECOMPOSED = """

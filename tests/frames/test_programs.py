@@ -2,12 +2,13 @@
 
 import functools
 import re
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
 
-from support.frames import LITE, imported, needs_frames, serving
-from torchext import needs
+from support.frames import LITE, RELEASE, imported, needs_frames, serving
+from torchext import StrictMiss, needs
 from torchext.inductor import imports
 from torchext.lookup.role import Role
 from torchext.patching import MissingHookPoint
@@ -50,10 +51,22 @@ def run(compile):
         return later(Pair(x, y).left)
     return trained(compile(call), model), LOG
 """,
-    "dynamic shapes": """
+    # Before 2.13, a graph that takes a float is stored only in its lowered form.
+    "dynamic shapes": f"""
 def run(compile):
     call = compile(lambda x, n, rate: x[1:] * n + rate * x.shape[0])
-    return [call(torch.randn(n), n + 2, n / 8) for n in (4, 6, 9)]
+    return [call(torch.randn(n), n + 2, {"n" if RELEASE >= (2, 13) else 4} / 8) for n in (4, 6, 9)]
+""",
+    "function modes": """
+class Doubling(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        return result * 2 if function is torch.mm else result
+def run(compile):
+    x = torch.ones(2, 2)
+    with torch.device("cpu"): y = compile(lambda x: x + torch.ones(2))(x)
+    # Before 2.16, torch applies a mode again to the graph's own operations.
+    with Doubling(): return y, compile(lambda x: torch.mm(x, x))(x) if torch.__version__ >= "2.16" else None
 """,
     "blocks": """
 def run(compile):
@@ -164,11 +177,17 @@ def test_dynamos_limit_on_recompiles_holds(store):
 @pytest.mark.parametrize(
     ("setup", "expression", "why"),
     [
-        ("", "x * random.random()", "gen rand values"),
+        ("", "x * random.uniform(0, 1)", "gen rand values"),
         ("model = Block()", "x * 0 + id(model)", "address|which program.Block"),
         ("hidden = torch.compiler.allow_in_graph(lambda x: x * 2)", "hidden(x)", "not stored whole"),
         ("ask = torch.compiler.assume_constant_result(lambda: 2)", "x * ask()", "no name leads to"),
         ("", "x * dist.get_world_size(dist.group.WORLD)", "ProcessGroup|process group"),
+        ("", "x * dist.group.WORLD.size()", "ProcessGroup|group"),
+        (
+            "@torch.compiler.assume_constant_result\ndef ask(): return 2",
+            "(x + 1, ask(), torch._dynamo.graph_break(), x + 2)",
+            r"made for this process \(ask\)",
+        ),
         ("", "dist.all_reduce(x)", "process group"),
         (
             "w = nn.Parameter(torch.ones(4)); w.grad = w.data + 1; sgd = torch.optim.SGD([w])",
@@ -184,6 +203,45 @@ def test_what_cannot_be_checked_is_not_stored(store, group, setup, expression, w
     with serving(store, Role.NODE) as seen:
         run(text, seen.backend)
     assert "cannot be stored" in {miss.reason for miss in seen.misses if miss.kind == "frame"}
+
+
+@pytest.mark.parametrize("call", ["add_new_guard", "set_new_option"])
+def test_a_call_on_a_guard_manager_that_is_not_known_costs_the_frame(store, monkeypatch, call):
+    builder, own = torch._dynamo.guards.GuardBuilder, torch._dynamo.guards.GuardBuilder.TENSOR_MATCH
+
+    def match(self, guard, value=None):
+        getattr(self.guard_manager.root, call)(True)
+        own(self, guard, value)
+
+    monkeypatch.setattr(torch._C._dynamo.guards.RootGuardManager, call, lambda *_: None, raising=False)
+    monkeypatch.setattr(builder, "TENSOR_MATCH", functools.wraps(own)(match))
+    [why] = build(store, SIZES, [4])
+    assert re.search("guards it with (new|set_new_option), which cannot be stored", why)
+
+
+def test_a_hook_point_that_is_gone_costs_the_frame_and_not_the_job(store, monkeypatch):
+    monkeypatch.delattr(torch._dynamo.variables.functions, "invoke_and_store_as_constant")
+    [why] = build(store, SIZES, [4])
+    assert "invoke_and_store_as_constant does not exist" in why
+
+
+AROUND = "def run(compile, context):\n    with context: return compile(torch.sin)(torch.ones(4))"
+
+
+@pytest.mark.parametrize("state", ["dispatch keys", "hooks on saved tensors"])
+def test_a_frame_misses_in_a_thread_that_is_in_another_state(store, state):
+    hooks = [torch.fx.symbolic_trace(lambda x: x * 2)] * 2
+    context = {
+        "dispatch keys": torch._C._AutoDispatchBelowAutograd,
+        "hooks on saved tensors": lambda: torch.autograd.graph.saved_tensors_hooks(*hooks),
+    }[state]
+    assert build(store, AROUND, nullcontext()) == []
+    hits = []
+    for each in (nullcontext, context):
+        with serving(store, Role.NODE, traces=False) as seen, suppress(StrictMiss):
+            run(AROUND, seen.backend, each())
+        hits.append(seen.hits)
+    assert hits == [1, 0]
 
 
 def test_another_release_of_torch_is_refused(monkeypatch):

@@ -2,13 +2,14 @@
 
 import os
 import re
+import sys
 from contextlib import suppress
 from unittest import mock
 
 import pytest
 import torch
 
-from support.frames import LITE, imported, is_close, needs_frames, serving
+from support.frames import LITE, RELEASE, imported, is_close, needs_frames, serving
 from torchext import StrictMiss
 from torchext.lookup.role import Role
 from torchext.store import Store
@@ -123,6 +124,10 @@ L=library()\ndef g():\n try: return torch.ops.reads.a is None\n except Attribute
     g() | L.define('a(Tensor x)->Tensor')
 L=library(); L.define('a(Tensor x)->Tensor') | hasattr(torch.ops.reads.a,'b') | L.define('a.b(int x)->Tensor')
 m=sys.modules[__name__] | hasattr(m,'a') | a=1
+m=sys.modules[__name__]; a=1 | hasattr(m,'a') | del a
+class A: pass | len(A.__qualname__) | A.__qualname__='abc'
+def f(): pass | len(f.__module__) | f.__module__='abc'
+m=sys.modules['listed']=types.ModuleType('listed'); m.a=1 | len(dir(m)) | m.b=1
 m=sys.modules['listed']=types.ModuleType('listed') | 'a' in dir(m) | m.a=1
 m=sys.modules[__name__]; K=[1]\ndef __getattr__(n): return K[0] if n=='a' else getattr(0,n) | m.a | K[0]=2
 K=[1]\nclass E(enum.Enum):\n A=1; B=2\n @classmethod\n def _missing_(c,v): return c(K[0]) |
@@ -147,9 +152,24 @@ K=[1]\nclass A(abc.ABC):\n __subclasshook__=classmethod(lambda c,o:K[0]==1)\niss
 K=[1]\nclass A:\n def __len__(s): return K[0]\na=A() | len(a) | K[0]=2
 K=[1]\nclass E(enum.Enum):\n A=1\n def __format__(s,f): return 'a'*K[0] | len(f'{E.A:x}') | K[0]=2
 """
+# Where these are read, torch breaks the graph or cannot cache it, so there may be no frame to hit.
+UNTRACED = {
+    "torch.autocast": RELEASE < (2, 14),
+    "[*vars(s).values()]": RELEASE < (2, 12),
+    "__index__": RELEASE < (2, 12),
+    "__annotations__": sys.version_info >= (3, 14),
+}
 
 
-@pytest.mark.parametrize("case", re.split(r"\n(?! )", CASES.strip()))
+@pytest.mark.parametrize(
+    "case",
+    # Torch 2.11 fails on a metaclass's `__getattr__`.
+    [
+        each
+        for each in re.split(r"\n(?! )", CASES.strip())
+        if RELEASE > (2, 11) or "__getattr__(c," not in each
+    ],
+)
 def test_a_change_misses_or_gives_eagers_result(tmp_path, case):
     setup, expression, change = re.split(r" \|\s+", case.replace("\\n", "\n"))
     store = Store.open([], tmp_path)
@@ -167,14 +187,15 @@ def test_a_change_misses_or_gives_eagers_result(tmp_path, case):
 
     with serving(store, Role.BUILD) as seen:
         run(backend=seen.backend)
-    assert not seen.traced, "\n".join(seen.traced)
-    with serving(store, Role.NODE, traces=False) as seen, suppress(StrictMiss):
+    traces = any(word in case for word, is_untraced in UNTRACED.items() if is_untraced)
+    assert traces or not seen.traced, "\n".join(seen.traced)
+    with serving(store, Role.NODE, traces=traces) as seen, suppress(StrictMiss):
         before = run(backend=seen.backend)
-    assert (seen.why, seen.hits > 0) == ("", True)
+    assert traces or (seen.why, seen.hits > 0) == ("", True)
     torch.testing.assert_close(before, run())
     expected = run(change)
     assert not is_close(expected, before), "the change must matter"
-    with serving(store, Role.NODE, traces=False) as seen, suppress(StrictMiss):
+    with serving(store, Role.NODE, traces=traces) as seen, suppress(StrictMiss):
         torch.testing.assert_close(run(change, seen.backend), expected)
 
 
@@ -184,30 +205,36 @@ class A: pass
 S, F, ENUMS, KINDS, a = {'a','bb','ccc'}, frozenset({'a','bb',None}), {E.A,E.B}, {int,A}, A()
 class Cached(enum.Enum):
     A=1
-    _missing_=classmethod(functools.cache(lambda c,v: c.A))
+    @classmethod
+    @functools.cache
+    def _missing_(c,v): return c.A
 Cached(2)
 """
 
 
-def refusals(tmp_path, expression):
+def refusals(tmp_path, expression, **options):
     with (
         imported(program=f"{IMPORTS}{SETS}def call(x): return x + 1, ({expression})") as program,
         serving(Store.open([], tmp_path), Role.BUILD) as seen,
     ):
-        torch.compile(program.call, backend=seen.backend, options=LITE)(torch.ones(1))
+        torch.compile(program.call, backend=seen.backend, options=LITE, **options)(torch.ones(1))
     return " ".join(seen.traced)
 
 
 @pytest.mark.parametrize(
     "expression",
-    """[len(n) for n in S]; [*F]; tuple(ENUMS); list(KINDS); set(S).pop(); ''.join(S); str(F)
+    """[len(n) for n in S]; [*F]; tuple(ENUMS); list(KINDS); S.copy().pop(); ''.join(S); str(F)
     next(iter(S-{'a'})); [*({'a':1,'bb':2}.keys()&S)]; dict.fromkeys(S); sorted(S,key=bool); max(S,key=bool)
     sorted(zip(S,range(3))); dict({('a',1),('b',2)}); [n for n in {'a','b','c'}]; sorted(enumerate(S))
-    sorted(map(str,[S])); hash('a')%2; hash((1,None))%2; 'a'.__hash__()%2; id(A)%3; id(A)<id(E)
-    len(repr(a))""".replace("\n    ", "; ").split("; "),
+    sorted(map(str,[S])); hash('a')%2; hash((1,None))%2; 'a'.__hash__()%2; id(A)%3; id(A)<id(E)""".replace(
+        "\n    ", "; "
+    ).split("; ")
+    + ["len(repr(a))"] * (RELEASE < (2, 16)),  # later, Dynamo leaves the address out
 )
 def test_what_rests_on_a_hash_or_an_address_is_not_stored(tmp_path, expression):
-    assert re.search("order of a set|hash|address", refusals(tmp_path, expression))
+    if not re.search("order of a set|hash|address", refusals(tmp_path, expression)):
+        with pytest.raises(torch._dynamo.exc.Unsupported):  # it is left to Python
+            refusals(tmp_path / "whole", expression, fullgraph=True)
 
 
 @pytest.mark.parametrize(
@@ -219,6 +246,16 @@ def test_what_rests_on_a_hash_or_an_address_is_not_stored(tmp_path, expression):
 )
 def test_a_set_in_any_order_costs_no_frame(tmp_path, expression):
     assert refusals(tmp_path, expression) == ""
+
+
+def test_each_trace_in_a_process_is_watched_as_the_first_is(tmp_path):
+    text = "import sys\nm = sys.modules[__name__]\ndef call(x): return x + ('a' in dir(m))"
+    for folder, role, more in ((1, Role.BUILD, {}), (2, Role.BUILD, {}), (2, Role.NODE, {"a": 1})):
+        with imported(program=text) as program, serving(Store.open([], tmp_path / str(folder)), role) as seen:
+            vars(program).update(more)
+            assert torch.compile(program.call, backend=seen.backend, options=LITE)(torch.zeros(1)) == len(
+                more
+            )
 
 
 def test_a_cached_answer_of_python_that_dynamo_runs_is_not_stored(tmp_path):

@@ -105,7 +105,7 @@ def test_a_frame_binds_to_the_live_strings_and_misses_for_others(tmp_path, name)
         assert is_close(run(1, same.backend), run(1))
     with serving(store, Role.NODE) as other:
         assert is_close(run(2, other.backend), run(2))
-    assert (same.why, other.hits, "L['" in other.why) == ("", 0, True)
+    assert (same.why, same.hits - other.hits, "L['" in other.why) == ("", 1, True)
     assert leaks(files(store.cache.path) | {"misses": str(other.misses).encode()}, 1, 2) == []
 
 

@@ -11,7 +11,6 @@ import sys
 import zipfile
 from contextlib import ExitStack
 from functools import partial
-from importlib.metadata import version
 from multiprocessing import shared_memory
 from pathlib import Path
 
@@ -20,7 +19,7 @@ import pytest
 from support import tools
 from support.remotes import connect, free_address, minio, only_loopback, program, started  # noqa: F401
 from support.sandbox import in_namespaces, static
-from torchext import needs, prebuild
+from torchext import prebuild
 from torchext.errors import BuildError
 from torchext.store import open_pack
 
@@ -113,7 +112,7 @@ def test_a_command_in_a_container_harms_nothing_leaks_nothing_and_keeps_its_pack
         assert f"{each}; --allow-host {each} lets it read and write there" in done.stdout
     assert "(sleep), which it did not start" in done.stdout
     assert "a longer run might add" in done.stdout
-    assert ("frames:          1" in done.stdout) == version("torch").startswith(needs.FRAMES.releases)
+    assert "frames:          1" in done.stdout
     assert secret not in held() + done.stdout + done.stderr
 
 

@@ -16,7 +16,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from support.inductor_cpu import MI300X
-from torchext import StrictMiss, needs, stats
+from torchext import StrictMiss, stats
 from torchext.hooks import backend as backends
 from torchext.hooks import dynamo, triton_hook
 from torchext.inductor import fleet
@@ -25,9 +25,8 @@ from torchext.lookup.kernel import KernelServer
 from torchext.lookup.role import GraphLog
 from torchext.patching import Patches
 
-needs_frames = pytest.mark.skipif(
-    torch.__version__[:4] not in needs.FRAMES.releases, reason="frames are refused"
-)
+RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
+needs_frames = pytest.mark.skipif(RELEASE < (2, 11), reason="this torch has no stored graphs")
 # It calls ATen, and does not probe the CPU, so it needs no C++ compiler.
 LITE = {**torch._inductor.list_mode_options("lite"), "cpp.vec_isa_ok": True}
 

@@ -16,6 +16,7 @@ from torchext.graphs.key import Place, transforms
 from torchext.graphs.structure import without_device
 from torchext.keys.key import Key
 from torchext.keys.withholding import Words
+from torchext.needs import private
 
 Piece = tuple[str, str | None, int | str | None]  # an entry's key as JSON, its guards, and its GPU
 Glue = tuple[
@@ -93,6 +94,22 @@ def where(piece: Piece, place: Place) -> tuple[Key, str | None, Place]:
     key, guards, index = piece
     device = place.device if isinstance(index, str) else index
     return Key.from_json(json.loads(key)), guards, Place(place.profiles, device)
+
+
+def wrappers(installed: Any) -> list[str]:
+    """What Dynamo has put around the backend's function. Only `without_modes` can be made again."""
+    inner = private("_dynamo.eval_frame").innermost_fn(installed)
+    if not str(getattr(inner, "__globals__", {}).get("__name__")).startswith("torch._dynamo."):
+        return []
+    if inner.__name__ != "_clear_modes_wrapper":
+        raise Unstorable("Dynamo wraps its graph in code that is not stored")
+    return [inner.__name__]
+
+
+def without_modes(graph: Callable[..., Any]) -> Callable[..., Any]:
+    """The trace has applied torch's function modes, so the graph runs without them."""
+    clearing = private("_dynamo.utils").temporarily_clear_torch_function_mode_stack
+    return torch.compiler.disable(clearing()(graph))  # type: ignore[no-any-return]
 
 
 def joined(pieces: Sequence[Callable[[list[Any]], Any]], glue: Glue | None) -> Callable[..., Any]:

@@ -5,12 +5,14 @@ None is dropped. One that holds an object is given the live one, once that has t
 
 import copy
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from torchext.frames.facts import KEYS
+from torchext.frames.order import BY_POSITION
 from torchext.frames.prints import PLAIN, Prints, Stale
 from torchext.graphs.entry import Unstorable
 from torchext.keys.withholding import digested
@@ -45,6 +47,7 @@ _ACCESSORS: dict[str, Callable[..., Any]] = {
     "closure": lambda of: of.__closure__,
     "func_defaults": lambda of: of.__defaults__,
     "func_kwdefaults": lambda of: of.__kwdefaults__,
+    "tensor_property_storage_offset": lambda of, idx: of.storage_offset(),
     "grad": lambda of: of.grad,
     "weakref_call": lambda of: of(),
     "call_function_no_args": lambda of: of(),
@@ -62,9 +65,9 @@ _PORTABLE = {
         "lambda",
     ),
     *("dual_level_match", "float_is_nan", "complex_is_nan", "dimension_marking", "default_device"),
+    *("dynamic_indices", "fake_tensor_match", "ordered_dict_order"),
 }
 _SINGLETONS = ("true_match", "false_match", "none_match")
-_RELATIONS = ("object_aliasing", "no_tensor_aliasing", "storage_overlapping", "symbolic_shape")
 
 
 def _shape(tensor: Any, sizes: Sequence[int | None], strides: Sequence[int | None], prints: Prints) -> str:
@@ -82,6 +85,17 @@ def _shape(tensor: Any, sizes: Sequence[int | None], strides: Sequence[int | Non
 def _state(guard: Any) -> dict[str, Any]:
     # A graph's entry says if its code depends on the threads.
     return {name: value for name, value in json.loads(guard.__getstate__()).items() if name != "num_threads"}
+
+
+def _dispatch_keys() -> list[int]:
+    """Those of this thread, which a tensor's guard takes with its own."""
+    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    return [each.raw_repr() for each in keys]
+
+
+def _has_traced_hooks() -> bool:
+    utils = private("_functorch._aot_autograd.utils")
+    return bool(utils.saved_tensors_hooks_are_inlineable(utils.top_saved_tensors_hooks()))
 
 
 # For each guard that is made from the live value: what must be as it was.
@@ -105,12 +119,15 @@ class Tape:
         """While Dynamo builds a frame's guards."""
         native, guards = torch._C._dynamo.guards, private("_dynamo.guards")
         self._calls.clear()
+        self._dispatch_keys = _dispatch_keys()
         for kind in (native.GuardManager, native.RootGuardManager, native.DictGuardManager):
             for name in list(vars(kind)):
-                if name.startswith("add_") or (name.endswith("_manager") and name != "clone_manager"):
+                if name.startswith(("add_", "set_")) or (
+                    name.endswith("_manager") and name != "clone_manager"
+                ):
                     self._watch(patches, kind, name)
-        for name in _RELATIONS:
-            self._watch(patches, guards, f"install_{name}_guard")
+        for name in filter(re.compile(r"install_\w+_guard").fullmatch, vars(native).keys() & vars(guards)):
+            self._watch(patches, guards, name)
 
         def as_text(original: Any) -> Any:
             def add(
@@ -118,9 +135,12 @@ class Tape:
             ) -> None:
                 before = len(self._calls)
                 original(builder, parts, verbose, closure_vars, is_epilogue)
-                self._calls[before:] = [
-                    ("python", (builder.guard_manager.root, [*parts], is_epilogue), {}, None)
-                ]
+                if {*(closure_vars or ())} <= {*guards.SYMPY_INTERP, *guards._get_closure_vars()}:
+                    self._calls[before:] = [
+                        ("python", (builder.guard_manager.root, [*parts], is_epilogue), {}, None)
+                    ]
+                else:
+                    self._calls[before:] = [("a function of this process", (None,), {}, None)]
 
             return add
 
@@ -135,12 +155,18 @@ class Tape:
 
         patches.set(owner, name, call)
 
+    def state(self, root: Any) -> Any:
+        """Of the thread, as the root saw it."""
+        return root.get_local_state() if hasattr(root, "get_local_state") else self._dispatch_keys
+
     def steps(self, root: Any, local: Scope, module: Scope, prints: Prints) -> list[Step]:
         numbers, values, names = {id(root): 0}, [local], ["L"]
         firsts: dict[int, int] = {}
         steps: list[Step] = []
         for call, args, kwargs, result in self._calls:
             kind = call.removeprefix("add_").removeprefix("install_").removesuffix("_guard")
+            if kind == "set_compile_on_one_rank" and not args[1]:
+                continue
             if kind == "no_tensor_aliasing":
                 steps.append((kind, 0, [numbers[id(each)] for each in args[0]]))
             elif kind == "object_aliasing":
@@ -163,7 +189,7 @@ class Tape:
                         keys["index"] = prints.positions(values[at]).index(keys["index"])
                     is_ordered = isinstance(result, torch._C._dynamo.guards.DictGuardManager)
                     steps.append(("manager", at, kind, keys, names[-1], is_ordered and _size(value, prints)))
-            elif (at := numbers.get(id(args[0]), -1)) < 0:
+            elif (at := numbers.get(id(args[0]), -1)) < 0 or kwargs:
                 raise Unstorable(f"Dynamo guards it with {call}, which cannot be stored")
             else:
                 try:
@@ -187,7 +213,9 @@ def _leaf(kind: str, args: Sequence[Any], value: Any, prints: Prints) -> Sequenc
         raise Unstorable("a value changed while it was traced")
     if kind in _PRINTS:
         return [prints.withheld(_PRINTS[kind](prints, value))]
-    if kind == "tensor_match":
+    if kind == "autograd_saved_tensors_hooks" and not _has_traced_hooks():
+        return args[:-2]
+    if kind == "tensor_match" and not any(args[8:]):
         return (
             prints.of_class(args[6]),
             _shape(value, args[1], args[2], prints),
@@ -201,7 +229,7 @@ def _leaf(kind: str, args: Sequence[Any], value: Any, prints: Prints) -> Sequenc
     if kind in _PORTABLE:
         return args[:-2]
     if kind == "python":
-        if "___set_getitem" in str(args):
+        if BY_POSITION.search(str(args)):
             raise Unstorable("a guard takes a set's member by its position")
         return args
     raise Unstorable(f"Dynamo guards it with {kind}, which cannot be stored")
@@ -214,7 +242,11 @@ class Guards:
         self, steps: Sequence[Step], state: Any, local: Scope, module: Scope, prints: Prints
     ) -> None:
         self._dynamo, self._native = private("_dynamo.guards"), torch._C._dynamo.guards
-        self.wrapper = wrapper = self._dynamo.GuardManagerWrapper(local_state=state)
+        self.wrapper = wrapper = self._dynamo.GuardManagerWrapper()
+        if type(state) is list:
+            prints.expect("the thread's set of dispatch keys", _dispatch_keys(), state)
+        else:
+            wrapper.root.set_local_state(state)
         wrapper.global_scope, wrapper.verbose_code_parts = {"G": module}, []
         wrapper.closure_vars = {**self._dynamo.SYMPY_INTERP, **self._dynamo._get_closure_vars()}
         wrapper.held = self._held = list[Any]()  # so that no other object gets a guarded address
@@ -300,6 +332,10 @@ class Guards:
         self._prints.expect(name, [self._prints.of_class(type(mode)) for mode in modes], stored)
         self._managers[at].add_torch_function_mode_stack_guard(modes, [name], None)
 
+    def _autograd_saved_tensors_hooks(self, at: int, *args: Any) -> None:
+        self._prints.expect(name := "tracing the hooks on saved tensors", _has_traced_hooks(), False)
+        self._managers[at].add_autograd_saved_tensors_hooks_guard(*args, [name], None)
+
     def _python(self, at: int, parts: list[str], is_epilogue: bool) -> None:
         names, made = self.wrapper.closure_vars, dict[str, Any]()
         exec(self._dynamo.build_guard_function(parts, ", ".join(names))[1], {"G": self._module}, made)
@@ -308,7 +344,7 @@ class Guards:
         add(made["___make_guard_fn"](*names.values()), parts, None)
 
     def _no_tensor_aliasing(self, _: int, numbers: list[int]) -> None:
-        names = self.wrapper.no_tensor_aliasing_sources = [self._names[at] for at in numbers]
+        names = [self._names[at] for at in numbers]
         managers = [self._managers[at] for at in numbers]
         self._native.install_no_tensor_aliasing_guard(managers, names, ["two tensors are one"], None)
 

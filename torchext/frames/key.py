@@ -45,8 +45,9 @@ def make_key(
 
     with private("_inductor.config").patch(config):
         for name, prefix in _CONFIGS.items():
-            values = private(name).save_config_portable(ignore_private_configs=False, readonly_values=True)
-            parts |= in_the_code(values, prefix)
+            save = private(name).save_config_portable
+            uncopied = {"readonly_values": True} if "readonly_values" in save.__kwdefaults__ else {}
+            parts |= in_the_code(save(ignore_private_configs=False, **uncopied), prefix)
         parts |= {name: getattr(torch._inductor.config, name) for name in _PASSES}
         parts |= overlooked.switches()
     parts |= {f"the dtype of autocast on {kind}": torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu")}

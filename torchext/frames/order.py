@@ -6,6 +6,7 @@ counts as depending on it, unless it is for one of the operations listed here.
 
 import inspect
 import operator
+import re
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -16,12 +17,13 @@ from torchext.graphs.entry import Unstorable
 from torchext.needs import private
 from torchext.patching import Patches
 
-# Dynamo's functions, and Python's builtins, whose outcome is the same in any order.
+BY_POSITION = re.compile(r"___set_getitem|\blist\((?!dict\.keys\()")  # in a source's name, a set's member
+# Dynamo's functions, and Python's builtins, whose outcome is the same in any order. See `_operation`.
 _LOOKUPS = {
-    *("__contains__", "sq_contains_impl", "sq_length_impl", "mp_length_impl", "len"),
+    *("sq_contains", "sq_length", "mp_length", "len"),
     *("is_python_constant", "has_new_items", "install_dict_contains_guard", "install_set_contains_guard"),
-    *("getitem_const", "getitem_const_raise_exception_if_absent", "maybe_getitem_const", "mp_subscript_impl"),
-    *("mp_ass_subscript_impl", "realize_key_vt", "get", "setdefault", "__getitem__", "__setitem__", "safely"),
+    *("getitem_const", "getitem_const_raise_exception_if_absent", "maybe_getitem_const", "mp_subscript"),
+    *("mp_ass_subscript", "realize_key_vt", "get", "setdefault", "safely"),
     *("getitem", "getitem_or_default", "setitem", "contains"),
 }
 _OF_SETS = {
@@ -31,13 +33,15 @@ _OF_SETS = {
         for name in ("intersection", "difference", "symmetric_difference")
         for end in ("", "_update")
     ),
-    *(f"nb_{how}{name}_impl" for name in ("or", "and", "xor", "subtract") for how in ("", "inplace_")),
-    *("tp_richcompare_impl", "tp_init_impl", "hash_impl"),
+    *(f"nb_{how}{name}" for name in ("or", "and", "xor", "subtract") for how in ("", "inplace_")),
+    *(how + name for name in ("or", "and", "xor", "sub") for how in ("", "i")),
+    *("richcompare", "eq", "ne", "lt", "le", "gt", "ge", "issubset", "issuperset", "tp_init", "hash"),
 }
 _BUILTINS = {len, bool, set, frozenset, sorted, min, max, isinstance, type} | {
     getattr(operator, name)
     for name in "contains not_ eq ne lt le gt ge or_ and_ xor sub ior iand ixor isub".split()  # noqa: SIM905
 }
+_AFFIXES = re.compile(r"^(__(?!get__)|tp_(?!init)|dict_|get_python_)|(__|_impl)$")
 _ABSENT = object()
 _SET_ORDER = "it depends on the order of a set, which differs in each process; sorted() gives one order"
 
@@ -60,7 +64,7 @@ class Order:
     def attach(self, patches: Patches) -> None:
         variables = private("_dynamo.variables")
         self._on_read(patches, variables.ConstDictVariable, "items", self._dict)
-        self._on_read(patches, variables.SetVariable, "items", self._set)
+        self._on_read(patches, _base_of_sets(), "items", self._set)
 
         def calling(original: Any) -> Any:
             def call_builtin(builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
@@ -101,6 +105,10 @@ class Order:
     def _set(self, variable: Any, items: Any, frame: FrameType) -> None:
         if len(items) < 2 or _is_blind(frame, _BUILTINS, "compile_subgraph", "check_inlineable"):
             return
+        if _traced().f_code.co_name.startswith("set_") and _traced().f_globals is vars(
+            private("_dynamo.polyfills")
+        ):
+            return  # one of `_OF_SETS`, written in Python
         if variable.python_type() in (set, frozenset) and not all(_is_fixed(each.vt) for each in items):
             raise Unstorable(_SET_ORDER)
         if variable.source:
@@ -109,10 +117,9 @@ class Order:
     def _number(self, _: Any, value: Any, frame: FrameType) -> None:
         """An address may be a key, or be compared for equality."""
         if type(value) is int and value in self._addresses:
-            at = private("_dynamo.symbolic_convert").InstructionTranslator.current_tx().output.current_tx
-            is_compared = at.current_instruction.opname in ("CONTAINS_OP", "IS_OP")
-            is_compared |= at.current_instruction.argval in ("==", "!=")
-            if not (is_compared or _is_blind(frame, {id}, "compile_subgraph", "hash_impl", "__eq__")):
+            at = _traced().current_instruction
+            is_compared = at.opname in ("CONTAINS_OP", "IS_OP") or at.argval in ("==", "!=")
+            if not (is_compared or _is_blind(frame, {id}, "compile_subgraph", "hash", "eq")):
                 raise Unstorable("it computes with an object's address")
 
 
@@ -122,8 +129,10 @@ def spell_members(patches: Patches, safely: Callable[..., Any]) -> None:
     def spelling(original: Any) -> Any:
         def reconstruct(source: Any, codegen: Any) -> None:
             def is_spelt() -> bool:
-                members = codegen.tx.output.resolve_source_value(source.base)
-                if type(member := codegen.tx.output.resolve_source_value(source)) is str:
+                root = codegen.tx.output.root_tx
+                scope = {"G": root.f_globals, "L": root.f_locals}
+                members, member = (each.get_value(scope, {}, {}) for each in (source.base, source))
+                if type(member) is str:
                     codegen.append_output(codegen.create_load_const(member))
                 elif len(members) > 1 and not all(map(has_fixed_hash, members)):
                     raise Unstorable(_SET_ORDER)
@@ -137,21 +146,35 @@ def spell_members(patches: Patches, safely: Callable[..., Any]) -> None:
     patches.wrap(private("_dynamo.source").NonSerializableSetGetItemSource, "reconstruct", spelling)
 
 
+def _traced() -> Any:
+    return private("_dynamo.symbolic_convert").InstructionTranslator.current_tx().output.current_tx
+
+
+def _base_of_sets() -> type:
+    kinds = inspect.getmro(private("_dynamo.variables").SetVariable)
+    return next(each for each in kinds[::-1] if "set_items" in vars(each))
+
+
+def _operation(frame: FrameType) -> str:
+    """Without what each release puts around it: `__hash__`, `hash_impl` and `tp_hash_impl` are one."""
+    name = frame.f_locals.get("name") if frame.f_code.co_name == "call_method" else frame.f_code.co_name
+    return _AFFIXES.sub("", str(name))
+
+
 def _is_blind(frame: FrameType, builtins: set[Any], *more: str) -> bool:
     """The innermost operation decides."""
-    sets = private("_dynamo.variables").SetVariable, private("_dynamo.variables.dicts").DictViewVariable
+    sets = _base_of_sets(), private("_dynamo.variables.dicts").DictViewVariable
     for each in callers(frame):
-        name = each.f_locals.get("name") if each.f_code.co_name == "call_method" else each.f_code.co_name
-        if name in more or name in _LOOKUPS or (name == "__init__" and each is frame):
+        if (name := _operation(each)) in more or name in _LOOKUPS or (name == "init" and each is frame):
             return True
         if "truth_fn" in each.f_code.co_freevars:  # an `if`
             return True
         if name in _OF_SETS and more and isinstance(each.f_locals.get("self"), sets):
             return True
-        if name == "tp_iter_impl":
+        if name == "iter":
             return False
         if name == "call_function" and "self" in (local := each.f_locals):
-            function = inspect.getattr_static(local["self"], "fn", None)
+            function = inspect.getattr_static(local["self"], "fn", getattr(type(local["self"]), "_fn", None))
             return function in builtins and "key" not in local.get("kwargs", ())
     return False
 
@@ -163,7 +186,7 @@ def _is_fixed(variable: Any) -> bool:
 def _hashed(variable: Any) -> None:
     """A class's own `__hash__` only files its object under a key."""
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_name != "hash_impl":
+    while frame and frame.f_code.co_name not in ("hash_impl", "tp_hash_impl", "get_python_hash"):
         frame = frame.f_back
     if not (frame or _is_fixed(variable)):
         raise Unstorable("it calls hash(), whose result differs in each process")

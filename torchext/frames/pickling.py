@@ -19,6 +19,7 @@ from torchext.frames.prints import PLAIN, Prints, name_of, nested
 from torchext.graphs.entry import Unstorable
 from torchext.graphs.structure import is_the_gpu
 from torchext.keys.withholding import Text
+from torchext.needs import private
 
 UNIQUE = "\0"  # in a new name, becomes another text at each load
 
@@ -35,6 +36,7 @@ def dumps(
     names: Mapping[str, str],
     addresses: Collection[int],
     outside: Outside,
+    resumes: Mapping[int, tuple[Any, ...]],
 ) -> bytes:
     """Two pickles. The first has `head`, and where to find the outside strings that `value` needs."""
     own = {id(each): number for number, each in enumerate(nested([code]))}
@@ -58,6 +60,8 @@ def dumps(
                 raise Unstorable("an object's address is written into it")
             if kind is types.CodeType and id(value) in own:
                 return "own code", own[id(value)]
+            if kind is types.CodeType and id(value) in resumes:  # Dynamo must know where it comes from
+                return "resume", *resumes[id(value)]
             if kind is dict and _is_namespace(value):
                 return "globals", value["__name__"]
             if kind is types.CodeType:
@@ -119,6 +123,8 @@ def loads(
                     return joined(pieces, live)
                 case ("own code", number):
                     return own[number]
+                case ("resume", *args):
+                    return private("_dynamo.resume_execution").ContinueExecutionCache.lookup(*args)
                 case ("code", bare, constants, names):
                     return marshal.loads(bare).replace(co_consts=constants, co_names=names)
                 case ("function", body, module, defaults, cells):

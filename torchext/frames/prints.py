@@ -148,7 +148,10 @@ class Prints:
             return self.outline(value)
         if isinstance(value, type):
             return self.of_class(value)
-        if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
+        if isinstance(value, types.ModuleType) and value in (
+            sys.modules.get(value.__name__),
+            _dynamos_operator(),
+        ):
             return self.outline(value)
         if kind in _NATIVE and _is_unbound(value):
             return self.outline(value)
@@ -234,6 +237,11 @@ class Prints:
         if type(value).__module__.startswith("triton."):
             return f"a {type(value).__name__}#{digest(Description().describe(value))}"
         return f"the operator {getattr(value, '_opoverload', value)}"
+
+
+def _dynamos_operator() -> Any:
+    """Its own copy of Python's `operator`, where it has one."""
+    return getattr(sys.modules.get("torch._dynamo.polyfills.operator"), "py_operator", None)
 
 
 def _mark(*parts: str) -> int:

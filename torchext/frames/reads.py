@@ -12,12 +12,12 @@ import torch
 
 from torchext.frames.calls import Calls
 from torchext.frames.facts import KEYS, Facts, expression_for, place_of
-from torchext.frames.order import Order
+from torchext.frames.order import BY_POSITION, Order
 from torchext.frames.prints import PLAIN, Prints, is_fixed, name_of, nested
 from torchext.graphs.entry import Unstorable
 from torchext.keys.values import Opaque
 from torchext.needs import private
-from torchext.patching import Patches
+from torchext.patching import MissingHookPoint, Patches
 
 # Of the functions whose results Dynamo takes for constants: those that are safe to call again,
 _QUESTIONS = re.compile(
@@ -37,7 +37,7 @@ _INDEXED = re.compile(r"cuda:\d|index=\d")
 class Reads:
     def __init__(self) -> None:
         self.calls, self._order = Calls(), Order(self.safely)
-        self._of_modules: dict[tuple[Any, str], str] = {}  # expressions, each with the source of its `_`
+        self._of_sources: dict[tuple[Any, str], str] = {}  # expressions, each with the source of its `_`
         self._sources: dict[Any, str] = {}  # each with how to describe it
         self._expressions: dict[str, str] = {}
         self._classes: dict[type, None] = {}
@@ -49,21 +49,21 @@ class Reads:
         self._is_listing_keys = False
         self.asked: set[Any] = set()
         self.strings: set[Any] = set()  # all that it met, asked for or not
+        self.names: set[str] = set()  # in the code that it entered, even before it started again
         self.addresses: set[int] = set()
         self.refusal: str | None = None
         self.is_for_one_device = False
 
     def attach(self, patches: Patches) -> None:
         variables = private("_dynamo.variables")
+        getter = (
+            "tp_getattro_impl" if hasattr(variables.VariableTracker, "tp_getattro_impl") else "var_getattr"
+        )
         watchers: dict[str, Callable[..., None]] = {
             "ConstantVariable.__init__": self._constant,
-            "ConstantVariable.tp_getattro_impl": self._constant_attribute,
-            "PythonModuleVariable.tp_getattro_impl": self._module_attribute,
-            "BuiltinVariable.call_dir": lambda _, __, of: self._of_module(of, "dir((_))", "text"),
+            f"ConstantVariable.{getter}": self._constant_attribute,
+            f"PythonModuleVariable.{getter}": self._module_attribute,
             "torch.BaseTorchVariable.call_obj_hasattr": self._torchs_attribute,
-            "TorchInGraphFunctionVariable.tp_getattro_impl": self._torchs_attribute,
-            "dicts.SideEffectsProxyDict.__iter__": lambda proxy: self._listed.add(proxy.item.source),
-            "dicts.SideEffectsProxyDict.__len__": lambda proxy: self._listed.add(proxy.item.source),
             "TensorVariable.method_attr_device": lambda of, _: self._found_devices.append(of.device),
             "UserDefinedClassVariable.__init__": lambda _, value, *__, **___: self._class(value),
             "UserDefinedObjectVariable.__init__": lambda _, value, *__, **___: self._class(type(value)),
@@ -71,21 +71,43 @@ class Reads:
                 function, *args
             ),
         }
+        if getter in vars(variables.TorchInGraphFunctionVariable):
+            watchers[f"TorchInGraphFunctionVariable.{getter}"] = self._torchs_attribute
+        else:  # `getattr` looks for itself
+            watchers["TorchInGraphFunctionVariable.__init__"] = self._overloads
+        if "call_obj_hasattr" in vars(variables.PythonModuleVariable):
+            watchers["PythonModuleVariable.call_obj_hasattr"] = lambda module, _, name: self._of_module(
+                module, f"hasattr((_), {name!r})", "text"
+            )
+        if hasattr(variables, "EnumVariable"):
+            watchers["EnumVariable.__init__"] = watchers["UserDefinedObjectVariable.__init__"]
+        if hasattr(
+            variables.dicts, "SideEffectsProxyDict"
+        ):  # without it, a `__dict__` is read as any dict is
+            places = "dicts.SideEffectsProxyDict.__iter__", "dicts.SideEffectsProxyDict.__len__"
+            watchers |= dict.fromkeys(places, lambda proxy: self._listed.add(proxy.item.source))
         for place, watcher in watchers.items():
             owner, _, name = place.rpartition(".")
             patches.wrap(attrgetter(owner)(variables), name, partial(self._before, watcher=watcher))
         patches.wrap(variables.builder.VariableBuilder, "__call__", self._reading)
         translator = private("_dynamo.symbolic_convert").InstructionTranslatorBase
         patches.wrap(translator, "load_builtin", partial(self._before, watcher=self._builtin))
+        patches.wrap(
+            translator, "run", partial(self._before, watcher=lambda tx: self.names.update(tx.f_code.co_names))
+        )
         for kind in (variables.TorchInGraphFunctionVariable, variables.SkipFunctionVariable):
-            patches.wrap(kind, "call_function", self._folding)
+            patches.wrap(kind, "call_function", partial(self._after, watcher=self._folded))
+        # Not `call_dir` and the like, which Dynamo looks up once in a process.
+        patches.wrap(
+            variables.BuiltinVariable, "call_function", partial(self._after, watcher=self._inspecting)
+        )
         output = private("_dynamo.output_graph").OutputGraph
         patches.wrap(output, "__init__", partial(self._before, watcher=self._start))
         self._order.attach(patches)
 
     def _start(self, *_: Any, **__: Any) -> None:
         """Dynamo starts again for each graph break that it finds."""
-        self.calls, self._sources, self._of_modules, self._order.sources = Calls(), {}, {}, {}
+        self.calls, self._sources, self._of_sources, self._order.sources = Calls(), {}, {}, {}
 
     def _reading(self, original: Any) -> Any:
         def build(builder: Any, value: Any) -> Any:
@@ -106,10 +128,10 @@ class Reads:
 
         return call
 
-    def _folding(self, original: Any) -> Any:
+    def _after(self, original: Any, watcher: Callable[..., None]) -> Any:
         def call_function(function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
             result = original(function, tx, args, kwargs)
-            self.safely(self._folded, function, args, kwargs, result)
+            self.safely(watcher, function, args, kwargs, result)
             return result
 
         return call_function
@@ -129,14 +151,14 @@ class Reads:
             self._found_devices.append(value)
         if not _can_be_read(source):
             return
-        skips = output.tracing_context.guards_context.skip_install
+        skips = getattr(output.tracing_context.guards_context, "skip_install", False)
         if skips or private("_dynamo.source").is_from_skip_guard_source(source):
             self._sources[source] = "whole"
         elif type(value) not in PLAIN:  # that is guarded if it is used
             is_hooks = isinstance(value, dict) and _HOOKS.search(source.name)
             self._sources.setdefault(source, "size" if is_hooks else "read")
 
-    def _constant(self, _: Any, value: Any, **__: Any) -> None:
+    def _constant(self, _: Any, value: Any = None, **__: Any) -> None:
         self._note_strings(value)
         if type(value) in KEYS and not self._is_listing_keys:
             self.asked.add(value)
@@ -175,18 +197,31 @@ class Reads:
         if not (module.source and name in vars(module.value)):
             self._of_module(module, f"getattr((_), {name!r})", "whole")
 
+    def _inspecting(self, builtin: Any, args: Any, _: Any, result: Any) -> None:
+        if builtin.fn is dir and args:
+            self._of_module(args[0], "dir((_))", "text")
+        elif builtin.fn is getattr and _can_be_read(args[0].source) and not result.source:
+            name = args[1].as_python_constant()
+            if name in ("__name__", "__qualname__", "__module__", "__doc__"):
+                self._of_sources[args[0].source, f"(_).{name}"] = "whole"
+
     def _of_module(self, module: Any, expression: str, how: str) -> None:
         """It may be one that cannot be imported, as a namespace of operators is."""
         if module.python_type() is not types.ModuleType:
             return
         if _can_be_read(module.source):
-            self._of_modules[module.source, expression] = how
+            self._of_sources[module.source, expression] = how
         else:
             self._expressions[expression.replace("(_)", expression_for(module.value))] = how
 
     def _torchs_attribute(self, function: Any, _: Any, name: str) -> None:
         if isinstance(function.value, torch._ops.OpOverloadPacket):
             self._expressions[f"hasattr(torch.ops.{function.value}, {name!r})"] = "text"
+
+    def _overloads(self, _: Any, value: Any, *__: Any, **___: Any) -> None:
+        if isinstance(value, torch._ops.OpOverloadPacket):
+            schemas = f"torch._C._jit_get_schemas_for_operator({value._qualified_op_name!r})"
+            self._expressions[f"sorted(each.overload_name for each in {schemas})"] = "text"
 
     def _constant_attribute(self, constant: Any, _: Any, name: str) -> None:
         self.is_for_one_device |= type(constant.value) is torch.device and name != "type"
@@ -230,7 +265,7 @@ class Reads:
                 if isinstance(source, private("_dynamo.source").NonSerializableSetGetItemSource):
                     rank = prints.positions(facts.values[base := number_of(source.base)]).index(source.index)
                     numbers[source] = facts.add(f"member((_), {rank})", how, base)
-                elif "___set_getitem" in template:
+                elif BY_POSITION.search(template):
                     raise Unstorable("it takes a set's member by its position")
                 elif isinstance(source, torch._guards.ChainedSource):
                     numbers[source] = facts.add(template.format("(_)"), how, number_of(source.base))
@@ -239,7 +274,7 @@ class Reads:
             return numbers[source]
 
         ordered = [*filter(_can_be_read, self._order.sources)]
-        for source in (*self._sources, *inputs, *ordered, *(each for each, _ in self._of_modules)):
+        for source in (*self._sources, *inputs, *ordered, *(each for each, _ in self._of_sources)):
             if facts.is_absent(number := number_of(source)):
                 raise Unstorable(f"{place_of(facts.facts, number)} cannot be read again")
         for source in filter(self._listed.__contains__, self._sources):
@@ -247,7 +282,7 @@ class Reads:
         for source in ordered:
             is_hooks = _HOOKS.search(source.name) and {*map(type, facts.values[numbers[source]])} <= {int}
             facts.add("(_)", "size" if is_hooks else "order", numbers[source])
-        for (source, expression), how in self._of_modules.items():
+        for (source, expression), how in self._of_sources.items():
             facts.add(expression, how, numbers[source])
         for namespace, names in self._not_global.items():
             facts.add(f"defined({namespace}, *{sorted(names)})", "text")
@@ -290,7 +325,11 @@ def why_refused(error: Exception) -> str:
     """Any other error's message may quote a secret."""
     if isinstance(error, Opaque):
         return f"it would have to describe {error}"
-    return str(error) if isinstance(error, Unstorable) else f"torchext met a {type(error).__name__}"
+    return (
+        str(error)
+        if isinstance(error, Unstorable | MissingHookPoint)
+        else f"torchext met a {type(error).__name__}"
+    )
 
 
 def _can_be_read(source: Any) -> bool:

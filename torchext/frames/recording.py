@@ -1,5 +1,7 @@
 """One frame while Dynamo traces it, and then as the body of an entry."""
 
+import builtins
+import dis
 import inspect
 import re
 import types
@@ -12,11 +14,12 @@ import torch
 from torchext.frames import order, pickling
 from torchext.frames.comparison import Output
 from torchext.frames.facts import Facts, place_of
-from torchext.frames.graphs import CalledGraph
+from torchext.frames.graphs import CalledGraph, wrappers
 from torchext.frames.guards import Tape
 from torchext.frames.outside import Outside
 from torchext.frames.prints import Prints, digest
 from torchext.frames.reads import Reads
+from torchext.frames.stored import code_id
 from torchext.graphs.entry import Unstorable
 from torchext.graphs.structure import is_the_gpu
 from torchext.keys.withholding import Words, digest_of
@@ -46,7 +49,7 @@ class Recording:
         with Patches() as patches:
             self._attach(patches, to_store)
             if to_store:
-                self.reads.attach(patches)
+                self.reads.safely(self.reads.attach, patches)
             with observing(Ran(on_call=self._on_call) if to_store else None):
                 yield
 
@@ -63,10 +66,10 @@ class Recording:
                     traced=list(dict.fromkeys(output_graph.tracing_context.traced_code)),
                     installed=sorted(output_graph.installed_globals),
                     imports=dict(output_graph.import_sources),
-                    is_wrapped=output_graph.torch_function_subclass_inlined
-                    or output_graph.shape_env.specializations,
                 )
-                with Patches() as taping, observing(None):
+                # A guard in Python would spell a set's member by its position.
+                natively = torch._dynamo.config.patch(use_lamba_guard_for_object_aliasing=False)
+                with Patches() as taping, observing(None), natively:
                     if to_store:
                         self._tape.attach(taping)
                     original(manager, f_code, output_graph, *args, **kwargs)
@@ -94,7 +97,7 @@ class Recording:
 
         def sizing(original: Any) -> Any:
             def update(tx: Any, name: str, entry: Any, **kwargs: Any) -> Any:
-                owner = None if tx.f_code is self._code else pgo.CodeId.make(tx.f_code, tx.closure)
+                owner = None if tx.f_code is self._code else code_id(tx.f_code, tx.closure)
                 self._sizes.append((owner, name, merged := original(tx, name, entry, **kwargs)))
                 return merged
 
@@ -128,8 +131,8 @@ class Recording:
     def finish(self, guarded: Any) -> tuple[str, bytes]:
         """A digest that tells it from the same code's other frames, and the body. Raises `Unstorable`."""
         reads, output, prints = self.reads, self._output, Prints(self._device)
-        if reads.refusal or output.is_wrapped:
-            raise Unstorable(reads.refusal or "Dynamo wraps its graph in code that is not stored")
+        if reads.refusal:
+            raise Unstorable(reads.refusal)
         installed = self.output(guarded).installed
         graphs = [graph for name, graph in self._graphs.items() if name in installed]
         # The pickle's own words, and Dynamo's names for globals, are no more from outside than the code's.
@@ -142,6 +145,11 @@ class Recording:
         steps = self._tape.steps(root, self._local, self._module, prints)
 
         asked = reads.asked.union(classes, self._tape.keys, *(code.co_names for code in output.traced))
+        for name in (
+            _globals_of(guarded.code) - {*asked, *installed, *vars(builtins)} - _globals_of(self._code)
+        ):
+            if not isinstance(self._module.get(name), types.ModuleType):
+                raise _made_here(name)
         facts = Facts(asked, self._local, self._module, prints)
         numbers = reads.add_to(facts, prints, (source for graph in graphs for source in graph.sources))
         prints.of_code(self._code)
@@ -172,13 +180,15 @@ class Recording:
             "code": guarded.code,
             "installed": installed,
             "steps": steps,
-            "state": root.get_local_state(),
+            "state": self._tape.state(root),
             "facts": facts.facts,
             "sizes": self._sizes,
         }
-        met = reads.strings.union(reads.calls.strings, filter(_is_text, self._tape.keys))
+        met = reads.strings.union(reads.calls.strings, filter(_is_text, self._tape.keys)) - reads.names
         outside = Outside(met, words, self._places(facts))
-        data = pickling.dumps(body, head, self._code, self._device, names, reads.addresses, outside)
+        data = pickling.dumps(
+            body, head, self._code, self._device, names, reads.addresses, outside, self._resumes
+        )
         told: list[Any] = [step[2:] for step in steps if step[0] not in ("manager", "lambda")]
         told += [graph.pieces for graph in graphs]
         needed = [each for each, _ in outside.needed]
@@ -196,7 +206,7 @@ class Recording:
         """How to make one of the globals that Dynamo has added."""
         value = self._module[name]
         if graph := self._graphs.get(name):
-            return "graph", graph.pieces, graph.glue
+            return "graph", graph.pieces, graph.glue, *wrappers(value)
         if name.startswith("__builtins_dict"):
             return ("builtins",)
         if isinstance(value, types.ModuleType):
@@ -204,16 +214,23 @@ class Recording:
         if isinstance(value, dict) and value.get("_tuple_new") is tuple.__new__:
             return "namedtuple", value["__name__"]  # the globals of its constructor
         if name.startswith("__resume_at"):
-            code = (
-                inspect.getclosurevars(value).nonlocals["code"]
-                if value.__name__ == "_make_fn"
-                else value.__code__
-            )
+            code = getattr(value, "__code__", value)
+            if code.co_name == "_make_fn":
+                code = inspect.getclosurevars(value).nonlocals["code"]
             origin, *args = self._resumes.get(id(code), [None])
             if origin is self._code:
                 return "resume", *args
-        what = re.sub(r"[\d_]+(c[\d/]+)?", " ", name).strip() or "an object"
-        raise Unstorable(self.reads.refusal or f"it needs what Dynamo made for this process ({what})")
+        raise Unstorable(self.reads.refusal) if self.reads.refusal else _made_here(name)
+
+
+def _made_here(name: str) -> Unstorable:
+    what = re.sub(r"[\d_]+(c[\d/]+)?", " ", name).strip() or "an object"
+    return Unstorable(f"it needs what Dynamo made for this process ({what})")
+
+
+def _globals_of(code: types.CodeType) -> set[str]:
+    """Dynamo adds some to the module without listing them as installed."""
+    return {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
 
 
 def _is_text(value: Any) -> bool:

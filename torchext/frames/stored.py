@@ -8,10 +8,17 @@ from typing import Any
 from torchext.frames import outside, pickling
 from torchext.frames.comparison import Output
 from torchext.frames.facts import Facts
+from torchext.frames.graphs import without_modes
 from torchext.frames.guards import Guards
 from torchext.frames.prints import Prints, Stale
 from torchext.keys.withholding import Text, Words
 from torchext.needs import private
+
+
+def code_id(code: types.CodeType, closure: Any) -> Any:
+    """Under which Dynamo keeps the sizes that a function has met."""
+    make = private("_dynamo.pgo").CodeId.make
+    return make(*(code, closure)[: make.__code__.co_argcount])
 
 
 class StoredFrame:
@@ -38,7 +45,9 @@ class StoredFrame:
         Facts(self._asked, local, module, prints).check(stored["facts"])
         self.output = Output(stored["code"], stored["installed"], stored["sizes"])
         # For each: its pieces, and the code that joins them.
-        self.graphs = {name: args for name, (what, *args) in stored["installed"].items() if what == "graph"}
+        self.graphs = {
+            name: args[:2] for name, (what, *args) in stored["installed"].items() if what == "graph"
+        }
 
     def _bind(self, head: Mapping[str, Any], needed: Sequence[Any]) -> list[Text]:
         module, prints, self._asked = self._module, self._prints, head["asked"]
@@ -70,6 +79,8 @@ class StoredFrame:
         for name, (what, *args) in self._stored["installed"].items():
             if what == "resume":
                 made[name] = self._resume(name, args)
+            elif what == "graph" and args[2:]:
+                made[name] = without_modes(made[name])
         output = self._stored["code"].replace(co_filename=code.co_filename)
         convert.orig_code_map[output] = code
         convert.output_codes.add(output)
@@ -79,7 +90,7 @@ class StoredFrame:
 
         # So that a later trace makes those sizes dynamic that it would have.
         pgo = private("_dynamo.pgo")
-        own = pgo.CodeId.make(code, closure)
+        own = code_id(code, closure)
         for owner, name, sizes in self._stored["sizes"]:
             pgo.get_code_state()[owner or own].automatic_dynamic[name] |= sizes
 

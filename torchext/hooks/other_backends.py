@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
 from torchext import needs
 from torchext._imports import when_imported
 from torchext.graphs.inspection import graph_name
@@ -65,9 +63,7 @@ def patch(patches: Patches, backend: Backend) -> Callable[..., Any]:
                 needs.FRAMES.check()
                 dynamo.patch(patches, backend.role, backend.log)
             except MissingHookPoint as error:
-                # Of another release, a node that is asked to use frames says so.
-                if torch.__version__.startswith(tuple(f"{each}." for each in needs.FRAMES.releases)):
-                    backend.log.traced(f"every frame: {error.message}")
+                backend.log.traced(f"every frame: {error.message}")
 
     default_backend.patch(patches)
     patches.on_undo(when_imported("torch._dynamo", join_dynamo))
