@@ -1,7 +1,10 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -17,6 +20,9 @@ from torchext.compiler.pool import LocalPool
 from torchext.compiler.pressure import Pressure
 from torchext.compiler.toolchain import find_toolchain
 from torchext.errors import BuildError, UnsupportedError, UsageError
+from torchext.processes import keep_tools_loaded, run_tool
+from torchext.processes import tools as running
+from torchext.processes.family import descendants, kill_all
 from torchext.store import Store
 from torchext.store.entry import KERNELS
 
@@ -165,6 +171,67 @@ def test_under_auto_a_target_that_the_toolchain_does_not_know_is_still_built(rec
     result = ensure(recipe, ["gfx942", "gfx950"], store, broken("auto", clang=refuse, bundler=refuse))
     assert [each.producer.split()[0] for each in result.bundle.slices] == ["clang", "triton"]
     assert Bundle.from_bytes(store.get(KERNELS, recipe.key)) == result.bundle
+
+
+@pytest.fixture
+def loaded():
+    """Calls a function in a thread that keeps its tools loaded. `processes` lists those."""
+    before = descendants([os.getpid()])
+    with ExitStack() as until, ThreadPoolExecutor(1, "", keep_tools_loaded, (until,)) as thread:
+
+        def call(*arguments):
+            return thread.submit(*arguments).result()
+
+        call.processes = lambda: descendants([os.getpid()]) - before
+        yield call
+    assert not call.processes()
+
+
+@pytest.mark.clang
+def test_tools_that_stay_loaded_give_the_same_bytes_and_errors(recipe, loaded, monkeypatch):
+    clang = choose_codegen("clang")
+
+    def build():
+        with pytest.raises(BuildError) as refusal:
+            clang.toolchain.compile("nonsense", "gfx942")
+        built = [slices.build_slice(recipe, target, clang) for target in ("gfx942", "gfx1100")]
+        return str(refusal.value), clang.fuse(Bundle(recipe.name, recipe.signature, tuple(built)))
+
+    expected = build()
+    monkeypatch.setattr(running, "_started", None)
+    assert (loaded(build), len(loaded.processes())) == (expected, 2)
+
+
+@pytest.mark.clang
+@pytest.mark.parametrize("fault", ["wrapped", "killed", "no library"])
+def test_a_tool_that_cannot_stay_loaded_starts_as_usual(fault, loaded, tmp_path, monkeypatch):
+    clang = find_toolchain().clang
+    if fault == "wrapped":
+        clang = str(tools.faulty_toolchain(tmp_path / "bin"))
+    elif fault == "killed":
+        loaded(run_tool, [clang, "--version"], b"", "clang")
+        kill_all(loaded.processes)
+    else:
+        monkeypatch.setattr(running, "_FORKS", tmp_path / "absent.so")
+    for word in (b"one", b"two"):
+        assert loaded(run_tool, [clang, "-E", "-P", "-"], word, "clang").strip() == word
+    assert not loaded.processes()
+
+
+@pytest.mark.clang
+def test_a_loaded_tool_that_hangs_is_ended(loaded, tmp_path):
+    os.mkfifo(never := tmp_path / "never.c")
+    with pytest.raises(BuildError, match="did not finish"):
+        loaded(run_tool, [find_toolchain().clang, "-E", str(never)], b"", "clang", 0.3)
+    assert not loaded.processes()
+
+
+@pytest.mark.clang
+def test_a_worker_keeps_clang_loaded():
+    with closing(LocalPool(1)) as workers:
+        workers.call(run_tool, [find_toolchain().clang, "--version"], b"", "clang")
+        worker = workers.call(os.getpid)
+        assert "clang" in " ".join(Path(f"/proc/{pid}/comm").read_text() for pid in descendants([worker]))
 
 
 def test_without_clang_the_embedded_pair_is_the_default(monkeypatch, tmp_path):

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from torchext.compiler.from_ir import build_from_ir
 from torchext.compiler.pool import LocalPool
 from torchext.compiler.recipe import Recipe
 from torchext.errors import BuildError, BundleError, TorchextError
-from torchext.processes import job_count
+from torchext.processes import job_count, keep_tools_loaded
 from torchext.processes.supervision import Raised
 from torchext.progress import Progress
 from torchext.store import Pack, Store, write_pack
@@ -78,7 +78,10 @@ class BuildSession:
         self.untimed: set[str] = set()
         self._shard = shard
         self._pool = RayPool(ray, jobs) if ray else LocalPool(self.jobs)
-        self._threads = ThreadPoolExecutor(self._pool.count, thread_name_prefix="torchext-build")
+        self._tools = ExitStack()
+        self._threads = ThreadPoolExecutor(
+            self._pool.count, "torchext-build", keep_tools_loaded, (self._tools,)
+        )
         self._lock = threading.RLock()
         self._pending: list[Future[None]] = []
         self._kernels: dict[str, _Kernel] = {}
@@ -97,6 +100,7 @@ class BuildSession:
         self._threads.shutdown(wait=False, cancel_futures=True)
         self._pool.close()
         self._threads.shutdown()
+        self._tools.close()
 
     def submit(
         self, recipe: Recipe, targets: Iterable[str], *, built: bool = False, recorded: bool = False

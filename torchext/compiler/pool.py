@@ -1,15 +1,17 @@
 """Processes that build slices. LLVM ends its process on an error, so a crash costs one slice and no more."""
 
+import os
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torchext.errors import BuildError
-from torchext.processes import Child, first_lines
+from torchext.processes import Child, first_lines, keep_tools_loaded
 
 _T = TypeVar("_T")
 _SECONDS_A_CALL = 3600
 _ONE_CORE = {"MLIR_DISABLE_MULTITHREADING": "1", "OMP_NUM_THREADS": "1"}
+_MALLOC = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=10000"}  # MLIR frees small objects in their thousands
 
 
 class LocalPool:
@@ -26,10 +28,12 @@ class LocalPool:
         with self._lock:
             if self._is_closed:
                 raise BuildError("the build was stopped")
-            self._busy.add(
-                child := self._idle.pop() if self._idle else Child("Triton", _errors).start(_ONE_CORE)
-            )
+            is_new = not self._idle
+            variables = _ONE_CORE if _MALLOC.keys() & os.environ.keys() else _ONE_CORE | _MALLOC
+            self._busy.add(child := Child("Triton", _errors).start(variables) if is_new else self._idle.pop())
         try:
+            if is_new:
+                child.call(keep_tools_loaded, total=_SECONDS_A_CALL)
             return child.call(function, *arguments, total=_SECONDS_A_CALL)
         finally:
             with self._lock:

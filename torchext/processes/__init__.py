@@ -9,7 +9,7 @@ from torchext.processes.supervision import (
     stop_children,
     usable_cores,
 )
-from torchext.processes.tools import first_lines, run_tool
+from torchext.processes.tools import first_lines, keep_tools_loaded, run_tool
 
 __all__ = [
     "Child",
@@ -18,6 +18,7 @@ __all__ = [
     "fill_standard_streams",
     "first_lines",
     "job_count",
+    "keep_tools_loaded",
     "process_fields",
     "report_to",
     "run_tool",
