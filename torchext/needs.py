@@ -344,7 +344,8 @@ FORECASTS = Feature(
     torch: fx.graph_module._get_attr _ops.OpOverloadPacket
     """,
 )
-# Patched only where a release has them: _combo_sequential_autotune, and Ray's validate_placement_group.
+# Patched only where a release has them: _combo_sequential_autotune, _serialize_inductor_choices, and Ray's
+# validate_placement_group.
 # Used by frames where a release has them: tp_getattro_impl or var_getattr, SideEffectsProxyDict,
 # EnumVariable, get_local_state, py_operator and temporarily_clear_torch_function_mode_stack.
 # Used only under SGLang: torch._dynamo.eval_frame.reset_code.

@@ -49,6 +49,16 @@ def patch(patches: Patches) -> None:
     patches.wrap(private("_dynamo.eval_frame"), "get_compiler_fn", later)
     autotuner = private("_inductor.runtime.triton_heuristics").CachingAutotuner
     patches.wrap(autotuner, "maybe_clone_args", _without_the_compiler)
+    settings = vars(private("_inductor.config"))  # it takes no attribute that is not a setting
+    if choices := settings.get("_serialize_inductor_choices"):
+        patches.on_undo(lambda: settings.update(_cache_config_serializer=choices))
+        settings["_cache_config_serializer"] = functools.partial(_if_any_choices, choices)
+
+
+def _if_any_choices(serialize: Any, values: dict[str, Any]) -> None:
+    """Nobody has registered any with a module that is not imported."""
+    if values.get("inductor_choices_class") or "torch._inductor.choices" in sys.modules:
+        serialize(values)
 
 
 def _without_the_compiler(function: Any) -> Any:
