@@ -12,7 +12,7 @@ import pytest
 from support import generated, tools
 from support.frames import needs_frames
 
-pytestmark = [needs_frames, pytest.mark.slow]
+pytestmark = [needs_frames, pytest.mark.slow, pytest.mark.differential]
 BATCH = 200  # programs in a process
 
 

@@ -9,7 +9,7 @@ from torchext import needs
 from torchext.frames import facts
 from torchext.hooks import dynamo, other_backends
 from torchext.hooks.backend import Backend
-from torchext.job.misses import Reason
+from torchext.job.misses import Miss, Reason
 from torchext.keys import key
 from torchext.lookup.role import GraphLog, Role
 from torchext.patching import Patches
@@ -72,13 +72,16 @@ def test_an_earlier_frame_misses_and_its_graph_hits(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("release", "why"), [(torch.__version__, "torch.gone does not exist"), ("2.140.0", "not on 2.140")]
 )
-def test_a_build_says_why_it_can_store_no_frame(monkeypatch, release, why):
+def test_a_build_and_the_gate_say_why_there_can_be_no_frame(monkeypatch, release, why):
     monkeypatch.setattr(needs, "FRAMES", needs.Feature("", "torch: gone", releases=needs.FRAMES.releases))
     monkeypatch.setattr(torch, "__version__", release)
-    traced = []
-    with Patches() as patches:
-        other_backends.patch(patches, Backend(Role.BUILD, log=GraphLog(traced=traced.append)))
+    traced, missed = [], []
+    monkeypatch.setattr(Miss, "count", lambda miss: missed.append(miss))
+    for role, log in ((Role.BUILD, GraphLog(traced=traced.append)), (Role.VERIFY, GraphLog())):
+        with Patches() as patches:
+            other_backends.patch(patches, Backend(role, log=log))
     assert [(each.partition(":")[0], why in each) for each in traced] == [("every frame", True)]
+    assert [(each.kind, why in each.detail) for each in missed] == [("frame", True)]
 
 
 DECOMPOSED = """
@@ -118,5 +121,7 @@ def test_a_decomposition_that_cannot_be_described_costs_only_the_frames_that_run
 
         register(torch.ops.aten.erfinv.default)
         [why] = call(Role.BUILD, program.without_it).traced
-        assert why.endswith("a set, in program's decomposition of aten.erfinv.default")
+        [miss] = (each for each in call(Role.VERIFY, program.without_it).misses if each.kind == "frame")
+        for each in (why, miss.detail):
+            assert each.endswith("a set (from FACTORS), in program's decomposition of aten.erfinv.default")
     decomposition.fast_random_decomps.cache_clear()

@@ -7,6 +7,7 @@ from contextlib import nullcontext, suppress
 import pytest
 import torch
 
+from support import tools
 from support.frames import LITE, RELEASE, imported, needs_frames, serving
 from torchext import StrictMiss, needs
 from torchext.inductor import imports
@@ -242,6 +243,11 @@ def test_a_frame_misses_in_a_thread_that_is_in_another_state(store, state):
             run(AROUND, seen.backend, each())
         hits.append(seen.hits)
     assert hits == [1, 0]
+
+
+def test_the_matrix_has_a_row_for_each_release_that_is_allowed():
+    rows = re.findall(r"(?m)^ +\[([\d.]+)\]=", (tools.TESTS.parent / "scripts/matrix").read_text())
+    assert {*needs.FRAMES.releases} == {*rows} - {"2.9", "2.10"}
 
 
 def test_another_release_of_torch_is_refused(monkeypatch):

@@ -117,9 +117,21 @@ def decompositions(table: Mapping[Any, Any]) -> dict[str, str]:
                 found[name] = Description(TRANSFORMS).describe(each)
             except Opaque as error:
                 if not custom_overloads(operator):
-                    raise Opaque(f"{error}, in {each.__module__}'s decomposition of {operator}") from None
+                    what = f"{error}{_variable_behind(error, each)}"
+                    raise Opaque(f"{what}, in {each.__module__}'s decomposition of {operator}") from None
                 found[name] = "not described"
     return found
+
+
+def _variable_behind(error: Opaque, function: Any) -> str:
+    for name in filter(function.__globals__.__contains__, function.__code__.co_names):
+        try:
+            with accounting(set()):
+                Description(TRANSFORMS).describe(function.__globals__[name])
+        except Opaque as own:
+            if own.args == error.args:
+                return f" (from {name})"
+    return ""
 
 
 def inductors_extensions() -> dict[str, list[str]]:

@@ -64,6 +64,8 @@ def patch(patches: Patches, backend: Backend) -> Callable[..., Any]:
                 dynamo.patch(patches, backend.role, backend.log)
             except MissingHookPoint as error:
                 backend.log.traced(f"every frame: {error.message}")
+                if backend.role is Role.VERIFY:
+                    Miss("frame", "of any function", Reason.UNSTORABLE, error.message).count()
 
     default_backend.patch(patches)
     patches.on_undo(when_imported("torch._dynamo", join_dynamo))
