@@ -243,7 +243,7 @@ FRAMES = Feature(
     torch._dynamo.variables: builder.VariableBuilder functions.invoke_and_store_as_constant
     torch._dynamo.variables: TorchInGraphFunctionVariable.call_function PythonModuleVariable
     torch._dynamo.variables: ConstDictVariable.clone SetVariable.set_items BuiltinVariable ConstantVariable
-    torch._dynamo.variables.dicts: DictViewVariable
+    torch._dynamo.variables: dicts.DictViewVariable PolyfilledFunctionVariable.call_function
     torch._dynamo.symbolic_convert: InstructionTranslatorBase.load_builtin InstructionTranslator.current_tx
     torch._dynamo.symbolic_convert: InstructionTranslatorBase.run
     torch._dynamo: source.NonSerializableSetGetItemSource.reconstruct source.CurrentStreamSource.reconstruct

@@ -20,6 +20,7 @@ import abc, collections.abc, dataclasses, enum, functools, inspect, operator, os
 import typing, weakref
 import numpy as np, torch
 from torch import nn
+LIMIT = sys.getrecursionlimit()
 def library(): return torch.library.Library("reads", "FRAGMENT")
 """
 # What there is | what is read | the change
@@ -125,6 +126,8 @@ L=library()\ndef g():\n try: return torch.ops.reads.a is None\n except Attribute
 L=library(); L.define('a(Tensor x)->Tensor') | hasattr(torch.ops.reads.a,'b') | L.define('a.b(int x)->Tensor')
 m=sys.modules[__name__] | hasattr(m,'a') | a=1
 m=sys.modules[__name__]; a=1 | hasattr(m,'a') | del a
+@typing.runtime_checkable\nclass P(typing.Protocol): k:int\nclass A: pass\na=A() | isinstance(a,P) | a.k=1
+pass | sys.getrecursionlimit()==LIMIT+1 | sys.setrecursionlimit(LIMIT+1)
 class A: pass | len(A.__qualname__) | A.__qualname__='abc'
 def f(): pass | len(f.__module__) | f.__module__='abc'
 m=sys.modules['listed']=types.ModuleType('listed'); m.a=1 | len(dir(m)) | m.b=1
@@ -182,6 +185,7 @@ def test_a_change_misses_or_gives_eagers_result(tmp_path, case):
             try:
                 return call(torch.ones(1))
             finally:
+                sys.setrecursionlimit(program.LIMIT)
                 if hasattr(program, "L"):
                     program.L._destroy()
 
@@ -256,6 +260,23 @@ def test_each_trace_in_a_process_is_watched_as_the_first_is(tmp_path):
             assert torch.compile(program.call, backend=seen.backend, options=LITE)(torch.zeros(1)) == len(
                 more
             )
+
+
+def test_a_default_argument_is_not_taken_for_an_object_that_the_trace_made(tmp_path):
+    text = """
+import enum
+class Choice: name = "A"
+CHOICE = Choice()
+class E(enum.Enum):
+    A = 1
+    def __str__(self, choice=CHOICE): return choice.name
+def call(x): return x + len(f"{E.A}")
+"""
+    for role, name in ((Role.BUILD, None), (Role.NODE, "AB")):
+        with imported(program=text) as program, serving(Store.open([], tmp_path), role) as seen:
+            vars(program.CHOICE).update({"name": name} if name else {})
+            result = torch.compile(program.call, backend=seen.backend, options=LITE)(torch.zeros(1))
+    assert result == 2
 
 
 def test_a_cached_answer_of_python_that_dynamo_runs_is_not_stored(tmp_path):

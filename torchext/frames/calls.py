@@ -52,6 +52,7 @@ class Calls:
         self._operations: dict[Any, str] = {}  # each node that ran some on fake tensors, and what that was
         self._places: dict[int, str] = {}
         self.strings: set[Any] = set()  # among the arguments
+        self._defaults: set[int] = set()  # of the functions' parameters
         self._kinds: set[type] = set()
         self._hits: dict[Any, int] = {}
 
@@ -108,7 +109,10 @@ class Calls:
                 raise Unstorable(f"{what}, and that cannot be checked: {error}") from None
 
     def _add(self, call: _Call, facts: Facts, prints: Prints) -> None:
-        call.function()
+        function = call.function()
+        self._defaults.update(
+            map(id, (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()))
+        )
         is_new = call.code.co_name == "__init__" and id(call.args[0]) not in self._places
         texts = [
             *map(self._text, call.args[is_new:]),
@@ -148,6 +152,7 @@ class Calls:
             return f"vars({self._text(owner)})[{name!r}]"
         if (
             inspect.getattr_static(kind, "__new__") is object.__new__
+            and id(value) not in self._defaults
             and kind.__dictoffset__
             and not object.__getattribute__(value, "__dict__")
         ):

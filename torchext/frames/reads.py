@@ -3,6 +3,7 @@
 import re
 import sys
 import types
+import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
@@ -97,6 +98,11 @@ class Reads:
         )
         for kind in (variables.TorchInGraphFunctionVariable, variables.SkipFunctionVariable):
             patches.wrap(kind, "call_function", partial(self._after, watcher=self._folded))
+        patches.wrap(
+            variables.PolyfilledFunctionVariable,
+            "call_function",
+            partial(self._after, watcher=self._polyfilled),
+        )
         # Not `call_dir` and the like, which Dynamo looks up once in a process.
         patches.wrap(
             variables.BuiltinVariable, "call_function", partial(self._after, watcher=self._inspecting)
@@ -181,6 +187,8 @@ class Reads:
         if not (is_fixed(kind) or kind.__module__.startswith(("torch._dynamo", "torch.fx.graph_module"))):
             self._classes[kind] = None
             self.calls.watch(kind)
+            if vars(kind).get("_is_protocol"):  # `isinstance` looks for these
+                self.asked.update(typing._get_protocol_attrs(kind))  # type: ignore[attr-defined]
 
     def _builtin(self, tx: Any, instruction: Any) -> None:
         name, is_root = tx.f_globals.get("__name__"), tx.f_globals is tx.output.global_scope
@@ -240,6 +248,10 @@ class Reads:
                 self._ask(function.value, args, kwargs)
         elif result.as_python_constant() is not None:
             raise Unstorable(f"the result of {name}() is written into it")
+
+    def _polyfilled(self, function: Any, args: Any, *_: Any) -> None:
+        if not args and getattr(function.fn, "__module__", "") == "sys":  # one of the interpreter's settings
+            self._ask(function.fn, (), {})
 
     def _ask(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         texts = [
