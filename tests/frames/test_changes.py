@@ -256,7 +256,7 @@ inputs[1].marked = 1
 if RELEASE < (2, 14):  # Dynamo breaks the graph there
     PROGRAM = PROGRAM.replace("library.LEVEL.get(), ", "")
     PATCHES.remove("library.LEVEL.set(2)")
-if RELEASE < (2, 12):
+if RELEASE < (2, 13):
     PROGRAM = PROGRAM.replace('importlib.util.find_spec("frames_absent") is None,', "")
     PATCHES = [each for each in PATCHES if "frames_absent" not in each]
 

@@ -127,7 +127,9 @@ L=library(); L.define('a(Tensor x)->Tensor') | hasattr(torch.ops.reads.a,'b') | 
 m=sys.modules[__name__] | hasattr(m,'a') | a=1
 m=sys.modules[__name__]; a=1 | hasattr(m,'a') | del a
 @typing.runtime_checkable\nclass P(typing.Protocol): k:int\nclass A: pass\na=A() | isinstance(a,P) | a.k=1
-pass | sys.getrecursionlimit()==LIMIT+1 | sys.setrecursionlimit(LIMIT+1)
+sys.setrecursionlimit(3000) | sys.getrecursionlimit() | sys.setrecursionlimit(3001)
+K=[1]\nclass V:\n def __init__(s): s.k=K[0]\nclass A:\n v=property(lambda s:V())
+ \n def __getattribute__(s,n): return super().__getattribute__(n)\na=A() | a.v.k | K[0]=2
 class A: pass | len(A.__qualname__) | A.__qualname__='abc'
 def f(): pass | len(f.__module__) | f.__module__='abc'
 m=sys.modules['listed']=types.ModuleType('listed'); m.a=1 | len(dir(m)) | m.b=1

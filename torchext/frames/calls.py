@@ -30,6 +30,7 @@ class _Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     cells: list[Any]
+    has_source: bool  # its result has one, so guards and facts say what was read of it
 
     @property
     def name(self) -> str:
@@ -86,7 +87,8 @@ class Calls:
         kwargs = {name: local.get(name) for name in names[code.co_argcount :]} | local.get(options or "", {})
         key = (code, *(each if type(each) is str else id(each) for each in (*args, *kwargs.values())))
         self._calls.setdefault(
-            key, _Call(code, str(module), args, kwargs, [*map(local.get, code.co_freevars)])
+            key,
+            _Call(code, str(module), args, kwargs, [*map(local.get, code.co_freevars)], _is_by_super(frame)),
         )
 
     def add_to(
@@ -127,7 +129,11 @@ class Calls:
         if facts.is_absent(number := facts.add(expression, "")):
             raise Unstorable("it cannot be called again")
         result = facts.values[number]
-        is_read = id(result) in self._places and type(result) not in (*PLAIN, tuple, frozenset)
+        is_read = (call.has_source or id(result) in self._places) and type(result) not in (
+            *PLAIN,
+            tuple,
+            frozenset,
+        )
         facts.add("(_)", "read" if is_read or type(result) is types.MethodType else "exact", number)
         self._places.setdefault(id(call.args[0] if is_new else result), f"V[{number}]")
 
@@ -158,6 +164,12 @@ class Calls:
         ):
             return f"object.__new__({self._text(kind)})"  # Dynamo's stand-in for one that the trace makes
         raise Unstorable(f"it is given a {name_of(kind)} that only the trace has")
+
+
+def _is_by_super(frame: types.FrameType) -> bool:
+    """Whether Dynamo runs it for `super().__getattribute__` of an object that has a source."""
+    local = frame.f_back.f_locals if frame.f_back and frame.f_back.f_code.co_name == "call_method" else {}
+    return local.get("inner_fn") is object.__getattribute__ and bool(local["self"].objvar.source)
 
 
 def _is_used(call: _Call, strings: Collection[Any]) -> bool:
