@@ -253,6 +253,8 @@ FRAMES = Feature(
     torch._decomp: decomposition_table
     torch._dynamo: config.error_on_recompile eval_frame.skip_code output_graph.get_builtins_dict
     torch._dynamo: config.patch config.use_lamba_guard_for_object_aliasing polyfills
+    torch._dynamo: config.skip_guards_on_constant_func_defaults
+    torch._dynamo.variables.functions: bind_args_cached(func, tx, fn_source)
     torch._dynamo: resume_execution.ContinueExecutionCache.lookup source.is_from_skip_guard_source
     torch._dynamo: pgo.update_automatic_dynamic pgo.get_code_state pgo.CodeId.make utils.CleanupHook.create
     torch._dynamo.output_graph: OutputGraph.call_user_compiler(gm, example_inputs)

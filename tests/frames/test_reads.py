@@ -130,6 +130,7 @@ m=sys.modules[__name__]; a=1 | hasattr(m,'a') | del a
 sys.setrecursionlimit(3000) | sys.getrecursionlimit() | sys.setrecursionlimit(3001)
 K=[1]\nclass V:\n def __init__(s): s.k=K[0]\nclass A:\n v=property(lambda s:V())
  \n def __getattribute__(s,n): return super().__getattribute__(n)\na=A() | a.v.k | K[0]=2
+def f(a,b=1): return b | f(0) | f.__defaults__=(1,2)
 class A: pass | len(A.__qualname__) | A.__qualname__='abc'
 def f(): pass | len(f.__module__) | f.__module__='abc'
 m=sys.modules['listed']=types.ModuleType('listed'); m.a=1 | len(dir(m)) | m.b=1

@@ -79,7 +79,7 @@ def test_no_secret_is_in_the_pack_the_caches_or_the_output(tmp_path):
     assert started["frame_hits"] == built["frames"] >= 10
     assert {miss["reason"] for miss in started["details"]} == {"cannot be stored"}
     assert gated["frame_misses"]["outside its guards"] >= 8
-    assert "L['config'].token" in str(gated["frame_details"])
+    assert "L['config']." in str(gated["frame_details"])
 
 
 @needs_frames

@@ -87,6 +87,9 @@ class Reads:
         ):  # without it, a `__dict__` is read as any dict is
             places = "dicts.SideEffectsProxyDict.__iter__", "dicts.SideEffectsProxyDict.__len__"
             watchers |= dict.fromkeys(places, lambda proxy: self._listed.add(proxy.item.source))
+        counts_defaults = "__defaults__" in variables.functions.bind_args_cached.__code__.co_consts
+        if torch._dynamo.config.skip_guards_on_constant_func_defaults or not counts_defaults:
+            watchers["functions.bind_args_cached"] = self._defaults
         for place, watcher in watchers.items():
             owner, _, name = place.rpartition(".")
             patches.wrap(attrgetter(owner)(variables), name, partial(self._before, watcher=watcher))
@@ -248,6 +251,12 @@ class Reads:
                 self._ask(function.value, args, kwargs)
         elif result.as_python_constant() is not None:
             raise Unstorable(f"the result of {name}() is written into it")
+
+    def _defaults(self, function: Any, _: Any, source: Any, *__: Any) -> None:
+        if function.__defaults__ and _can_be_read(source):
+            # Dynamo may take a function for a method.
+            source = source.base if getattr(source, "member", "") == "__func__" else source
+            self._of_sources[source, "getattr((_), '__func__', (_)).__defaults__"] = "whole"
 
     def _polyfilled(self, function: Any, args: Any, *_: Any) -> None:
         if not args and getattr(function.fn, "__module__", "") == "sys":  # one of the interpreter's settings
