@@ -207,6 +207,8 @@ class Reads:
     def _module_attribute(self, module: Any, _: Any, name: str) -> None:
         if not (module.source and name in vars(module.value)):
             self._of_module(module, f"getattr((_), {name!r})", "whole")
+        elif type(vars(module.value)[name]) in PLAIN:  # it has no guard unless it is used
+            self._of_module(module, f"hasattr((_), {name!r})", "text")
 
     def _inspecting(self, builtin: Any, args: Any, _: Any, result: Any) -> None:
         if builtin.fn is dir and args:
