@@ -96,9 +96,7 @@ class Reads:
         patches.wrap(variables.builder.VariableBuilder, "__call__", self._reading)
         translator = private("_dynamo.symbolic_convert").InstructionTranslatorBase
         patches.wrap(translator, "load_builtin", partial(self._before, watcher=self._builtin))
-        patches.wrap(
-            translator, "run", partial(self._before, watcher=lambda tx: self.names.update(tx.f_code.co_names))
-        )
+        patches.wrap(translator, "run", partial(self._before, watcher=self._entering))
         for kind in (variables.TorchInGraphFunctionVariable, variables.SkipFunctionVariable):
             patches.wrap(kind, "call_function", partial(self._after, watcher=self._folded))
         patches.wrap(
@@ -117,6 +115,9 @@ class Reads:
     def _start(self, *_: Any, **__: Any) -> None:
         """Dynamo starts again for each graph break that it finds."""
         self.calls, self._sources, self._of_sources, self._order.sources = Calls(), {}, {}, {}
+
+    def _entering(self, tx: Any) -> None:
+        self.names.update(tx.f_code.co_names, [getattr(tx.f_code, "co_qualname", "")])
 
     def _reading(self, original: Any) -> Any:
         def build(builder: Any, value: Any) -> Any:
