@@ -24,13 +24,12 @@ def test_vllm_until_ready(race, results, tmp_path):
         assert server.seconds, server.log
         return {"seconds": server.seconds}
 
-    start(node=warm)
+    cold = start(node=warm)
     samples = race(
         {
             "from a pack": lambda: start(["--pack", pack, "--strict"]),
-            "cold": start,
             "its own warm caches": lambda: start(node=warm),
         }
     )
-    for peer, target in {"cold": None, "its own warm caches": 1.1}.items():
-        results.compare("vLLM until it is ready", peer, samples["from a pack"], samples[peer], target)
+    results.compare("vLLM until it is ready", "its own warm caches", *samples.values(), 1.1)
+    results.note("vLLM", Start="cold", Seconds=cold["seconds"])

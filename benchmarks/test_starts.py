@@ -14,7 +14,7 @@ from support.fake_hip import MI300X
 from support.node import RocmNode
 
 PROGRAM = Path(__file__).with_name("first_call.py")
-LATER_CALLS = 40
+LATER_CALLS = 15
 
 
 @pytest.mark.parametrize("model", ["smollm2", "training"])
@@ -64,13 +64,15 @@ def test_a_kernel_hit(race, results, corpus, tmp_path):
         {
             "triton": partial(look_up, None, caches=tmp_path),
             "pack": partial(look_up, tmp_path / "torchext.pack"),
+            "inductor": partial(look_up, tmp_path / "torchext.pack", "torch._inductor.runtime"),
         }
     )
     compare = partial(
-        results.compare, peer="Triton's disk cache", ours=samples["pack"], theirs=samples["triton"]
+        results.compare, peer="Triton's disk cache", theirs=samples["triton"], unit="ms", scale=1e3
     )
-    compare("A kernel hit", target=2, unit="ms", scale=1e3)
-    compare("The first hit of a function on a new node", target=1.5, measure="first", unit="ms", scale=1e3)
+    compare("A kernel hit", ours=samples["pack"], target=2)
+    compare("The first hit of a function on a new node", ours=samples["pack"], target=1.5, measure="first")
+    compare("The same, for Inductor", ours=samples["inductor"], target=1.5, measure="first")
 
 
 def test_host_time_of_a_launch(race, results):

@@ -65,7 +65,7 @@ def torchext_build(generated_in, targets, codegen, select=None, copies=1):
     return {"seconds": seconds, "bytes": report.output.stat().st_size, "slices": report.built}
 
 
-def hits(generated_in, pack):
+def hits(generated_in, pack, caller="a_program"):
     """The median hit of a process's first look-up of each kernel, and of its later ones."""
     import triton
 
@@ -75,11 +75,13 @@ def hits(generated_in, pack):
     if pack:
         torchext.enable([pack], strict=True)
     cases, target, passes = load_corpus(generated_in), gpu_target("gfx942"), []
+    space = {"__name__": caller, "triton": triton}  # Inductor's kernels are also written to a file
+    compile = eval("lambda *args, **kwargs: triton.compile(*args, **kwargs)", space)
     for _ in range(6):
         passes.append([])
         for case in cases:
             started = time.perf_counter()
-            triton.compile(case.src, target=target, options=dict(case.options))
+            compile(case.src, target=target, options=dict(case.options))
             passes[-1].append(time.perf_counter() - started)
     first, *later = map(statistics.median, passes)
     return {"first": first, "seconds": statistics.median(later)}
