@@ -29,7 +29,7 @@ def thresholds():
 )
 def test_the_collector_is_left_as_the_program_set_it(thresholds, before, changed, during):
     def backend(*_):
-        seen.append(gc.get_threshold()[:2])
+        seen.append(gc.get_threshold()[0])
         if changed:
             gc.set_threshold(changed)
         raise ValueError
@@ -40,7 +40,7 @@ def test_the_collector_is_left_as_the_program_set_it(thresholds, before, changed
     with Patches() as patches, pytest.raises(torch._dynamo.exc.BackendCompilerFailed):
         traces.collect_seldom(patches)
         torch.compile(lambda x: x + 1, backend=backend)(torch.ones(2))
-    assert (seen, gc.get_threshold()[:2]) == ([(during, 7)], (changed or before, 7))
+    assert (seen, gc.get_threshold()[:2]) == ([during], (changed or before, 7))
 
 
 @needs_frames

@@ -79,8 +79,7 @@ def _patch_dynamo() -> None:
             imports.patch(patches)
         elif not server.is_recorder and needs.TRACES.is_available():
             traces.count_needless(patches, server.store)
-        if needs.TRACES.is_available():
-            traces.collect_seldom(patches)
+        traces.collect_seldom(patches)
         _dynamos = patches.keep()
 
 

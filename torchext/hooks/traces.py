@@ -16,25 +16,32 @@ from torchext.patching import MissingHookPoint, Patches
 from torchext.store import Store
 from torchext.store.entry import FRAMES, form_of
 
-_OBJECTS = 200_000  # that are made, and not freed, between two collections
+_THRESHOLDS = (200_000, 100, 1000)
 
 
 def collect_seldom(patches: Patches) -> None:
-    """The compiler's import and a trace make many objects that last, so most collections find nothing."""
+    """The compiler's import and a trace make many objects that last, so most collections find nothing.
+
+    The trace also stays young, so the collection with which Dynamo ends it frees the inputs that it held.
+    """
+    if not needs.TRACES.is_available():
+        return
     patches.wrap(private("_dynamo.eval_frame"), "_optimize", _seldom())
     patches.wrap(private("_dynamo.convert_frame"), "_compile", _seldom())
 
 
 @contextmanager
 def _seldom() -> Iterator[None]:
-    before = gc.get_threshold()[0]
-    if is_raised := 0 < before < _OBJECTS:
-        gc.set_threshold(_OBJECTS)
+    before = gc.get_threshold()
+    if is_raised := 0 < before[0] < _THRESHOLDS[0]:
+        gc.set_threshold(*_THRESHOLDS)
+    raised = gc.get_threshold()
     try:
         yield
     finally:
-        if is_raised and gc.get_threshold()[0] == _OBJECTS:
-            gc.set_threshold(before)
+        if is_raised:  # what others have set meanwhile stays
+            now = gc.get_threshold()
+            gc.set_threshold(*(before[at] if each == raised[at] else each for at, each in enumerate(now)))
 
 
 def count_needless(patches: Patches, store: Store) -> None:

@@ -1,5 +1,6 @@
 """An ordinary script that trains for ever, unless it is given a number of steps."""
 
+import gc
 import itertools
 import os
 import shutil
@@ -17,6 +18,7 @@ for number in range(int(sys.argv[1])) if sys.argv[1:] else itertools.count():
     compiled(torch.empty(8192, 4096, device="cuda")).sum().backward()
     step()
     optimizer.zero_grad()
+    gc.collect()  # or the trace's garbage may hold the first input, in a build as under stock torch
     print("step", number + 1)
     if number == 1 and os.path.exists("checkpoints"):
         shutil.move("checkpoints/last.pt", "checkpoints/old.pt")
