@@ -283,4 +283,5 @@ def call(x): return x + len(f"{E.A}")
 
 
 def test_a_cached_answer_of_python_that_dynamo_runs_is_not_stored(tmp_path):
-    assert "from the cache of program.Cached" in refusals(tmp_path, "Cached(2) is Cached.A")
+    is_run = RELEASE >= (2, 12)  # before, Dynamo breaks the graph there
+    assert ("from the cache of program.Cached" in refusals(tmp_path, "Cached(2) is Cached.A")) == is_run

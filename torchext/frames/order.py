@@ -105,7 +105,7 @@ class Order:
     def _set(self, variable: Any, items: Any, frame: FrameType) -> None:
         if len(items) < 2 or _is_blind(frame, _BUILTINS, "compile_subgraph", "check_inlineable"):
             return
-        if _traced().f_code.co_name.startswith("set_") and _traced().f_globals is vars(
+        if translator().f_code.co_name.startswith("set_") and translator().f_globals is vars(
             private("_dynamo.polyfills")
         ):
             return  # one of `_OF_SETS`, written in Python
@@ -117,7 +117,7 @@ class Order:
     def _number(self, _: Any, value: Any, frame: FrameType) -> None:
         """An address may be a key, or be compared for equality."""
         if type(value) is int and value in self._addresses:
-            at = _traced().current_instruction
+            at = translator().current_instruction
             is_compared = at.opname in ("CONTAINS_OP", "IS_OP") or at.argval in ("==", "!=")
             if not (is_compared or _is_blind(frame, {id}, "compile_subgraph", "hash", "eq")):
                 raise Unstorable("it computes with an object's address")
@@ -146,7 +146,8 @@ def spell_members(patches: Patches, safely: Callable[..., Any]) -> None:
     patches.wrap(private("_dynamo.source").NonSerializableSetGetItemSource, "reconstruct", spelling)
 
 
-def _traced() -> Any:
+def translator() -> Any:
+    """That of the function that Dynamo is tracing."""
     return private("_dynamo.symbolic_convert").InstructionTranslator.current_tx().output.current_tx
 
 

@@ -13,7 +13,7 @@ import torch
 
 from torchext.frames.calls import Calls
 from torchext.frames.facts import KEYS, Facts, expression_for, place_of
-from torchext.frames.order import BY_POSITION, Order
+from torchext.frames.order import BY_POSITION, Order, translator
 from torchext.frames.prints import PLAIN, Prints, is_fixed, name_of, nested
 from torchext.graphs.entry import Unstorable
 from torchext.keys.values import Opaque
@@ -94,9 +94,9 @@ class Reads:
             owner, _, name = place.rpartition(".")
             patches.wrap(attrgetter(owner)(variables), name, partial(self._before, watcher=watcher))
         patches.wrap(variables.builder.VariableBuilder, "__call__", self._reading)
-        translator = private("_dynamo.symbolic_convert").InstructionTranslatorBase
-        patches.wrap(translator, "load_builtin", partial(self._before, watcher=self._builtin))
-        patches.wrap(translator, "run", partial(self._before, watcher=self._entering))
+        base = private("_dynamo.symbolic_convert").InstructionTranslatorBase
+        patches.wrap(base, "load_builtin", partial(self._before, watcher=self._builtin))
+        patches.wrap(base, "run", partial(self._before, watcher=self._entering))
         for kind in (variables.TorchInGraphFunctionVariable, variables.SkipFunctionVariable):
             patches.wrap(kind, "call_function", partial(self._after, watcher=self._folded))
         patches.wrap(
@@ -262,7 +262,9 @@ class Reads:
             self._of_sources[source, "getattr((_), '__func__', (_)).__defaults__"] = "whole"
 
     def _polyfilled(self, function: Any, args: Any, *_: Any) -> None:
-        if not args and getattr(function.fn, "__module__", "") == "sys":  # one of the interpreter's settings
+        """The interpreter's settings. `inspect` only bounds a loop by one, which Inductor's import raises."""
+        is_setting = not args and getattr(function.fn, "__module__", "") == "sys"
+        if is_setting and translator().f_globals.get("__name__") != "inspect":
             self._ask(function.fn, (), {})
 
     def _ask(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
