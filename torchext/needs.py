@@ -123,6 +123,8 @@ WINNERS = Feature(
     torch._inductor.runtime.triton_heuristics: CachingAutotuner._dynamic_scale_rblock
     torch._inductor.runtime.triton_heuristics: CachingAutotuner.coordinate_descent_tuning
     torch._inductor.runtime.triton_heuristics: CachingAutotuner.autotune_to_one_config CachingAutotuner.bench
+    torch._inductor.runtime.triton_heuristics: CachingAutotuner.maybe_clone_args
+    torch._inductor.utils: clone_preserve_strides
     torch._inductor.runtime.coordinate_descent_tuner: CoordescTuner.autotune(func, baseline_config)
     torch.compiler.config: cache_key_tag
     """,
@@ -262,8 +264,7 @@ FRAMES = Feature(
     torch: _TorchCompileWrapper _TorchCompileInductorWrapper.get_compiler_config
     torch._dynamo.eval_frame: get_compiler_fn innermost_fn
     torch._inductor.cudagraph_utils: BoxedDeviceIndex
-    torch._inductor.utils: BoxedBool clone_preserve_strides
-    torch._inductor.runtime.triton_heuristics: CachingAutotuner.maybe_clone_args
+    torch._inductor.utils: BoxedBool
     torch._inductor.codecache: FxGraphCache.cache_hit_post_compile(graph, cache_info, constants)
     torch: _guards.ChainedSource overrides._get_current_function_mode_stack utils._device.CURRENT_DEVICE
     torch: utils._pytree.SUPPORTED_NODES fx.experimental.symbolic_shapes.ShapeEnv

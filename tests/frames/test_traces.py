@@ -1,6 +1,7 @@
 """What the hook does around a trace that Dynamo makes as usual."""
 
 import gc
+import weakref
 
 import pytest
 import torch
@@ -63,3 +64,17 @@ def test_ranks_trace_side_by_side_so_the_summary_has_the_longest():
     events = [("traced", "1", "2.1"), ("traced", "1", "2.1"), ("traced", "2", "3")]
     assert Stats.of(events).summary().endswith("; --skip-tracing would have saved about 4 s")
     assert "--skip-tracing" not in Stats.of([("traced", "1", "0.2")]).summary()
+
+
+@needs_frames
+@pytest.mark.parametrize("has_flag", [False, True])
+def test_a_graph_that_was_compiled_does_not_keep_its_first_input(tmp_path, monkeypatch, has_flag):
+    if not has_flag:
+        monkeypatch.setattr(dynamo, "patch", lambda *_: None)
+    with imported(program=PROGRAM) as program, serving(Store.open([], tmp_path), Role.NODE) as seen:
+        call = torch.compile(program.built, backend=seen.backend, options=LITE)
+        first = weakref.ref(x := torch.ones(4, requires_grad=True))
+        call(x).sum().backward()
+        del x
+        gc.collect()
+        assert first() is None

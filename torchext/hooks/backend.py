@@ -65,8 +65,10 @@ class Backend:
                 submissions.append(self.forecast(gm, example_inputs, mode, options, others))
 
         if server and needs.GRAPHS.is_available(server.strict or self.role is not Role.NODE):
+            example_inputs = [*example_inputs]
             request = Request(gm, example_inputs, server, self.role, self.log, before_compile)
             compiled = graph.compiled(request, inductor.config, name)
+            example_inputs.clear()  # the compiler of its backward keeps this list for good
             if not request.missed:
                 return compiled
         else:

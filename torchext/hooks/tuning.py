@@ -4,6 +4,8 @@ Those files are named after a source that holds the device index, so each rank w
 an old one would hide the other candidates from a recording.
 """
 
+import builtins
+import types
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,6 +54,18 @@ def _late_winner(kernel: Any) -> Any:
     return None
 
 
+def _without_the_compiler(function: Any) -> Any:
+    """The same function, but it imports `clone_preserve_strides` from where the compiler itself has it."""
+
+    def load(name: str, here: Any, local: Any, names: Any, level: int) -> Any:
+        return __import__(
+            "utils" if names == ("clone_preserve_strides",) else name, here, local, names, level
+        )
+
+    space = {**function.__globals__, "__builtins__": {**vars(builtins), "__import__": load}}
+    return types.FunctionType(function.__code__, space, None, function.__defaults__, function.__closure__)
+
+
 def patch(patches: Patches) -> None:
     compiler_config = private("compiler.config")
 
@@ -94,4 +108,5 @@ def patch(patches: Patches) -> None:
     patches.wrap(private("_inductor.runtime.autotune_cache").AutotuneCache, "create", through_the_store)
     patches.wrap(autotuner, "_dynamic_scale_rblock", unless_tuned)
     patches.wrap(autotuner, "autotune_to_one_config", unless_timed)
+    patches.wrap(autotuner, "maybe_clone_args", _without_the_compiler)
     searches.patch(patches, autotuner)

@@ -3,7 +3,6 @@
 Torch imports it for small things, as does a graph's code. Here that waits for the first miss.
 """
 
-import builtins
 import functools
 import importlib.util
 import re
@@ -47,8 +46,6 @@ def patch(patches: Patches) -> None:
 
     patches.set(torch._TorchCompileInductorWrapper, "get_compiler_config", get_compiler_config)
     patches.wrap(private("_dynamo.eval_frame"), "get_compiler_fn", later)
-    autotuner = private("_inductor.runtime.triton_heuristics").CachingAutotuner
-    patches.wrap(autotuner, "maybe_clone_args", _without_the_compiler)
     settings = vars(private("_inductor.config"))  # it takes no attribute that is not a setting
     if choices := settings.get("_serialize_inductor_choices"):
         patches.on_undo(lambda: settings.update(_cache_config_serializer=choices))
@@ -59,18 +56,6 @@ def _if_any_choices(serialize: Any, values: dict[str, Any]) -> None:
     """Nobody has registered any with a module that is not imported."""
     if values.get("inductor_choices_class") or "torch._inductor.choices" in sys.modules:
         serialize(values)
-
-
-def _without_the_compiler(function: Any) -> Any:
-    """The same function, but it imports `clone_preserve_strides` from where the compiler itself has it."""
-
-    def load(name: str, here: Any, local: Any, names: Any, level: int) -> Any:
-        return __import__(
-            "utils" if names == ("clone_preserve_strides",) else name, here, local, names, level
-        )
-
-    space = {**function.__globals__, "__builtins__": {**vars(builtins), "__import__": load}}
-    return types.FunctionType(function.__code__, space, None, function.__defaults__, function.__closure__)
 
 
 def for_a_trace() -> None:

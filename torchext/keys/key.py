@@ -10,7 +10,7 @@ from torchext.keys.withholding import TORCHS, WITHHELD, Words, digest_of
 
 ANNOTATION = "the annotation "  # begins an option's name, and a program chooses the rest
 FRAME, GRAPH, FORWARD, BACKWARD, VLLM = "frame", "graph", "forward", "backward", "vllm"  # the stages
-EDITIONS = {FRAME: 4, GRAPH: 2, FORWARD: 2, BACKWARD: 2, VLLM: 2}  # of the keys that are made today
+EDITIONS = {FRAME: 5, GRAPH: 2, FORWARD: 2, BACKWARD: 2, VLLM: 2}  # of the keys that are made today
 _WHAT = {
     FRAME: "a frame of this function",
     FORWARD: "a lowered forward graph",
