@@ -3,6 +3,7 @@
 A virtual GPU cannot time, so a build uses the results that there are, and names the others.
 """
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from torchext.graphs.key import Place
 from torchext.lookup.timings import Question, Timings, on_any_device
 from torchext.needs import private
 from torchext.patching import Patches
+
+_GPU_NAME = re.compile(r"^\('cuda:[^']*'")  # in torch 2.16's key. Nodes of one profile report several.
 
 
 class _WouldTime(Exception):
@@ -46,10 +49,14 @@ class Decisions:
                         (self.times or torch._inductor.config.force_shape_pad) and original(*args, **kwargs)
                     )
                 left, right = args[1:3]
-                product = left.device.type, padding.should_pad_bench_key(*args, **kwargs)
-                question = Question.of_graph(self._profile, "padding", *product)
-                if (known := self._timings.get(question)) is not None:
-                    return bool(known)
+                product = padding.should_pad_bench_key(*args, **kwargs)
+                question, released = (
+                    Question.of_graph(self._profile, "padding", left.device.type, each)
+                    for each in (_GPU_NAME.sub("('cuda'", product), product)
+                )
+                for known in map(self._timings.get, dict.fromkeys([question, released])):
+                    if known is not None:
+                        return bool(known)
                 if self.times:
                     self._timings.put(question, pads := bool(original(*args, **kwargs)))
                     return pads
