@@ -21,6 +21,7 @@ LATER_CALLS = 15
 def test_start_of_a_model(race, results, tmp_path, model):
     pack, warm, job = tmp_path / "model.pack", RocmNode(tmp_path, [MI300X]), [sys.executable, PROGRAM, model]
     quiet = {"FAKE_HIP_LOG": "", "XDG_STATE_HOME": tmp_path}
+    warm.run(job, "eager", env=quiet)  # downloads the model; a build's downloads are not kept
     RocmNode(tmp_path, []).torchext("build", "--arch=mi300x", "-o", pack, "--", *job, "compiled", env=quiet)
 
     def start(env=None, node=None, how="compiled"):

@@ -129,11 +129,8 @@ class Calls:
         if facts.is_absent(number := facts.add(expression, "")):
             raise Unstorable("it cannot be called again")
         result = facts.values[number]
-        is_read = (call.has_source or id(result) in self._places) and type(result) not in (
-            *PLAIN,
-            tuple,
-            frozenset,
-        )
+        has_place = call.has_source or id(result) in self._places
+        is_read = has_place and type(result) not in (*PLAIN, tuple, frozenset)
         facts.add("(_)", "read" if is_read or type(result) is types.MethodType else "exact", number)
         self._places.setdefault(id(call.args[0] if is_new else result), f"V[{number}]")
 

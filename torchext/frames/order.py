@@ -105,7 +105,8 @@ class Order:
     def _set(self, variable: Any, items: Any, frame: FrameType) -> None:
         if len(items) < 2 or _is_blind(frame, _BUILTINS, "compile_subgraph", "check_inlineable"):
             return
-        if translator().f_code.co_name.startswith("set_") and translator().f_globals is vars(
+        traced = translator()
+        if traced.f_code.co_name.startswith("set_") and traced.f_globals is vars(
             private("_dynamo.polyfills")
         ):
             return  # one of `_OF_SETS`, written in Python

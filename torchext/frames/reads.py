@@ -82,9 +82,7 @@ class Reads:
             )
         if hasattr(variables, "EnumVariable"):
             watchers["EnumVariable.__init__"] = watchers["UserDefinedObjectVariable.__init__"]
-        if hasattr(
-            variables.dicts, "SideEffectsProxyDict"
-        ):  # without it, a `__dict__` is read as any dict is
+        if hasattr(variables.dicts, "SideEffectsProxyDict"):  # else a `__dict__` is read as any dict is
             places = "dicts.SideEffectsProxyDict.__iter__", "dicts.SideEffectsProxyDict.__len__"
             watchers |= dict.fromkeys(places, lambda proxy: self._listed.add(proxy.item.source))
         counts_defaults = "__defaults__" in variables.functions.bind_args_cached.__code__.co_consts
@@ -351,11 +349,8 @@ def why_refused(error: Exception) -> str:
     """Any other error's message may quote a secret."""
     if isinstance(error, Opaque):
         return f"it would have to describe {error}"
-    return (
-        str(error)
-        if isinstance(error, Unstorable | MissingHookPoint)
-        else f"torchext met a {type(error).__name__}"
-    )
+    is_ours = isinstance(error, Unstorable | MissingHookPoint)
+    return str(error) if is_ours else f"torchext met a {type(error).__name__}"
 
 
 def _can_be_read(source: Any) -> bool:

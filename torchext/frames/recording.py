@@ -145,9 +145,8 @@ class Recording:
         steps = self._tape.steps(root, self._local, self._module, prints)
 
         asked = reads.asked.union(classes, self._tape.keys, *(code.co_names for code in output.traced))
-        for name in (
-            _globals_of(guarded.code) - {*asked, *installed, *vars(builtins)} - _globals_of(self._code)
-        ):
+        known = {*asked, *installed, *vars(builtins), *_globals_of(self._code)}
+        for name in _globals_of(guarded.code) - known:
             if not isinstance(self._module.get(name), types.ModuleType):
                 raise _made_here(name)
         facts = Facts(asked, self._local, self._module, prints)

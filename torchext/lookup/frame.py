@@ -76,9 +76,8 @@ class Frame:
 
     def is_stored(self) -> bool:
         """Whether there is a frame with its key, whatever the guards would say."""
-        return isinstance(key := self._make_key(), Key) and any(
-            self._store.keys(self._place.kind, key.prefix)
-        )
+        key = self._make_key()
+        return isinstance(key, Key) and any(self._store.keys(self._place.kind, key.prefix))
 
     def _make_key(self) -> Key | Difference:
         code, _, module, _ = self._frame
