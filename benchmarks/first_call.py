@@ -1,5 +1,6 @@
 """first_call.py MODEL eager|compiled [LATER_CALLS]: an ordinary program, which prints its times."""
 
+import gc
 import json
 import statistics
 import sys
@@ -37,6 +38,8 @@ def training():
 
 libraries = stand_in_for_libraries()
 model, step = globals()[sys.argv[1]]()
+collecting = time.time()
+gc.collect()  # or chance decides who pays for the one that the imports have made due
 began = time.time()
 call = torch.compile(model) if sys.argv[2] == "compiled" else model
 step(call)
@@ -44,5 +47,5 @@ ended = time.time()
 later = timeit.repeat(lambda: step(call), number=1, repeat=int(sys.argv[3])) if sys.argv[3:] else [0]
 counts, cached = torchext.stats(), torch._dynamo.utils.counters["aot_autograd"]
 found = {"frames": counts.frame_hits, "graphs": counts.graph_hits, "stock": cached["autograd_cache_hit"]}
-times = {"seconds": ended - began, "ended": ended, "later": statistics.median(later)}
+times = {"seconds": ended - began, "ended": ended - (began - collecting), "later": statistics.median(later)}
 print(json.dumps({**times, "found": next((name for name, hits in found.items() if hits), None)}))
