@@ -58,6 +58,9 @@ class Reducer:
     def _ddp_graph_static(self) -> bool:
         return False  # no iteration was watched
 
+    def _should_finalize_after_backward(self) -> bool:
+        return False  # no exchange is ever under way
+
     def _get_zeros_like_grad_buckets(self) -> list[Any]:
         return []  # a rank that has joined has no exchange to match
 
@@ -79,6 +82,7 @@ class Reducer:
     _remove_autograd_hooks = _reset_state = _update_process_group = _set_forward_pass_work_handle = nothing
     _set_ddp_runtime_logging_sample_rate = _set_mixed_precision_param_dtype = _set_static_graph = nothing
     _set_optimizer_in_backward = _set_sparse_metadata = nothing
+    _set_manual_finalization_required = _finalize_backward_manual = nothing
 
 
 @_native
