@@ -23,6 +23,7 @@ _MAY_SKIP_IN_THE_MATRIX = {
     "needs a CUDA build of torch",
     "needs the builds that the released packs were made with",
     "this torch has no stored graphs",
+    "this Python was built without pidfd_open",
     "this Triton's aggregates do not list their fields",
     "clang 19 crashes on this Triton's noinline functions",
 }

@@ -19,8 +19,9 @@ PROGRAM = "def built(x): return x.sin()\ndef other(x): return x.sin()"
 
 @pytest.fixture
 def thresholds():
-    before = gc.get_threshold()
-    yield
+    before, torchs = gc.get_threshold(), "gc_gen2_threshold_during_compile"  # which puts back all three
+    with torch._dynamo.config.patch({torchs: None} if hasattr(torch._dynamo.config, torchs) else {}):
+        yield
     gc.set_threshold(*before)
 
 

@@ -67,7 +67,7 @@ def as_released(graphs):
 
 
 def clamped(x, limit):
-    return x.clamp(max=limit) * limit
+    return x.logit(eps=limit / 4) * limit
 
 
 def test_a_float_that_the_compiler_wrote_into_the_code_is_the_nodes_own(graphs):

@@ -8,6 +8,8 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 
+import pytest
+
 from support.launching import TORCHEXT
 from support.stores import make_pack
 
@@ -49,6 +51,7 @@ def living(job):
     return len(job) - len(select.select(job, [], [], 0)[0])
 
 
+@pytest.mark.skipif(not hasattr(os, "pidfd_open"), reason="this Python was built without pidfd_open")
 def test_sigkill_ends_the_whole_job_and_no_other_and_a_normal_end_spares_daemons(tmp_path):
     tune = ["--tune", "--pack", make_pack(tmp_path / "p")]
     with started(tmp_path / "a", *tune) as (killed, job), started(tmp_path / "b") as (spared, other):
