@@ -158,6 +158,25 @@ def test_a_hit_teaches_dynamo_which_sizes_vary(store):
     assert (seen.hits, [miss.kind for miss in seen.misses]) == (1, ["frame"])
 
 
+def test_a_class_that_only_an_abandoned_trace_met_costs_no_frame(store):
+    text = """
+def make():
+    class Local(nn.Module):
+        def forward(self, x): return x * 2
+    return Local()
+local = make()
+def inner(x): x = local(x); torch._dynamo.graph_break(); return x
+def run(compile, factor):
+    if factor == 3: type(local).forward = lambda self, x: x * 3
+    return compile(lambda x: inner(x.sin()))(torch.ones(4))
+"""
+    assert build(store, text, 2) == []
+    for factor, missed in ((2, []), (3, ["inner"])):
+        with serving(store, Role.NODE) as seen:
+            torch.testing.assert_close(run(text, seen.backend, factor), torch.ones(4).sin() * factor)
+        assert [miss.name.split()[0] for miss in seen.misses if miss.kind == "frame"] == missed
+
+
 def test_a_damaged_frame_is_traced(store):
     build(store, SIZES, [4])
     [key] = store.keys("frames/gfx942")

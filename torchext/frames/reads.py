@@ -113,6 +113,7 @@ class Reads:
     def _start(self, *_: Any, **__: Any) -> None:
         """Dynamo starts again for each graph break that it finds."""
         self.calls, self._sources, self._of_sources, self._order.sources = Calls(), {}, {}, {}
+        self._classes = {}
 
     def _entering(self, tx: Any) -> None:
         self.names.update(tx.f_code.co_names, [getattr(tx.f_code, "co_qualname", "")])
