@@ -14,7 +14,7 @@ from torchext.store import Cache, open_pack
 
 pytestmark = pytest.mark.slow
 JOB = [sys.executable, tools.TESTS / "support/commands/everyday.py"]
-FRAMES, TIMED = ["breaks", "blocks", "kernels", "numbered", "fsdp", "ddp"], ["kernels", "products"]
+FRAMES, TIMED = ["breaks", "blocks", "kernels", "numbered", "fsdp", "ddp", "drawn"], ["kernels", "products"]
 
 
 def torchext(node, *arguments, **env):
@@ -44,14 +44,14 @@ def is_padded(path):
 @needs_frames
 def test_frames_serve_another_device_and_the_gate_counts_them(tmp_path):
     built = build(tmp_path, pack := tmp_path / "job.pack", FRAMES)
-    assert built["traced"] == []
+    assert [each.partition(" ")[0] for each in built["traced"]] == ["unstorable"]
     [gated] = torchext(RocmNode(tmp_path, []), "verify", "--json", pack, "--", *JOB, *FRAMES)["starts"]
-    assert (gated["frame_hits"], gated["frame_misses"]) == (built["frames"], {})
+    assert (gated["frame_hits"], gated["frame_misses"]) == (built["frames"], {"cannot be stored": 1})
 
     node, done = start(tmp_path, pack, ["--strict", "--skip-tracing"], FRAMES, device=3)
     counts = done["stats"]
     assert (counts["details"], counts["frame_hits"]) == ([], built["frames"] - 2)
-    assert ["index" in miss["detail"] for miss in counts["frame_details"]] == [True, True]
+    assert ["index" in miss["detail"] for miss in counts["frame_details"]] == [True, True, False]
     assert {each.device for each in node.launches()} == {3}
     assert node.calls("hipGraphLaunch")
     assert counts["skippable_seconds"] == 0

@@ -1,6 +1,7 @@
 """Runs the named programs on the GPU that DEVICE gives, with plain `torch.compile`."""
 
 import os
+import random
 import sys
 
 import torch
@@ -89,6 +90,13 @@ def joined():
 
     if not torch.distributed.is_initialized():
         torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+
+
+def drawn():
+    def unstorable(x):
+        return x * random.uniform(0, 1)
+
+    torch.compile(unstorable)(torch.empty(8, device="cuda"))
 
 
 def ddp():
